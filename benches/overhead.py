@@ -1,0 +1,95 @@
+#!/usr/bin/env python3
+"""Time the benchmarks native, under cuguard and under compute-sanitizer, in one run. Needs a GPU and nvcc."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+SANITIZER = "compute-sanitizer"
+
+# For each benchmark, its microseconds and the checksum of its result.
+Results = dict[str, tuple[float, str]]
+
+
+def run(command: list[str], env: dict[str, str] | None = None) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
+    if result.returncode:
+        sys.exit(f"{' '.join(command)} exited with {result.returncode}:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def measure(command: list[str]) -> Results:
+    rows = [line.split() for line in run(command).splitlines() if not line.startswith("=")]
+    return {name: (float(time), checksum) for name, time, checksum in rows}
+
+
+def table(title: str, results: dict[str, Results], cell: Callable[[float, float], str]) -> None:
+    native, *others = results.values()
+    print(f"\n| {title} | native (µs) | {' | '.join(list(results)[1:])} |\n|---|{'---:|' * len(results)}")
+    for name, (base, _) in native.items():
+        print(f"| {name} | {base:.2f} | {' | '.join(cell(other[name][0], base) for other in others)} |")
+
+
+def kernels(tools: dict[str, list[str]], program: str, size: str) -> bool:
+    results = {name: measure([*tool, program, size]) for name, tool in tools.items()}
+    table(f"{size} inputs", results, lambda own, base: f"{own / base:.2f}x")
+    native, *others = results.values()
+    means = [statistics.geometric_mean(other[name][0] / native[name][0] for name in native) for other in others]
+    print(f"| **geometric mean** | | {' | '.join(f'**{mean:.2f}x**' for mean in means)} |")
+    wrong = [(tool, name) for tool, own in results.items() for name in native if own[name][1] != native[name][1]]
+    print(f"\nresults that differ from native: {wrong or 'none'}")
+    return not wrong
+
+
+def host(tools: dict[str, list[str]], program: str) -> None:
+    results = {name: measure([*tool, program, "400" if name == SANITIZER else "20000"]) for name, tool in tools.items()}
+    table("one call", results, lambda own, base: f"{own - base:+.2f} µs ({own / base:.2f}x)")
+
+
+def start_up(tools: dict[str, list[str]], program: str, folder: Path) -> None:
+    """Rounds alternate between the tools, since a driver's start-up time drifts."""
+    seconds: dict[tuple[str, str], list[float]] = {}
+    for attempt in range(5):
+        for name, tool in tools.items():
+            cache = str(folder / f"cache-{attempt}-{len(seconds)}-{name.replace(' ', '')}")
+            for state in ("cold cache", "warm cache"):
+                began = time.perf_counter()
+                run([*tool, program, "0"], {**os.environ, "XDG_CACHE_HOME": cache, "CUDA_CACHE_PATH": cache})
+                seconds.setdefault((name, state), []).append(time.perf_counter() - began)
+    results: dict[str, Results] = {name: {} for name in tools}
+    for (name, state), samples in seconds.items():
+        results[name][state] = (1e6 * min(samples), "")
+    table("start-up", results, lambda own, base: f"{(own - base) / 1000:+.0f} ms")
+
+
+def main() -> int:
+    parts = ["large", "small", "host", "start-up"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cuguard", help="the path of the cuguard command")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--no-sanitizer", action="store_true", help=f"leave out {SANITIZER}, which is slow")
+    args = parser.parse_args()
+    tools = {"native": [], "cuguard": [args.cuguard, "run", "--"]}
+    tools["cuguard --no-proofs"] = [args.cuguard, "run", "--no-proofs", "--"]
+    if not args.no_sanitizer:
+        tools[SANITIZER] = [SANITIZER, "--error-exitcode", "1"]
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("kernels", "host"):
+            run(["nvcc", "-O2", "-std=c++17", "-arch=native", "-lineinfo", str(HERE / f"{name}.cu"), "-o", f"{folder}/{name}"])
+        are_equal = [kernels(tools, f"{folder}/kernels", size) for size in parts[:2] if size in args.only]
+        if "host" in args.only:
+            host(tools, f"{folder}/host")
+        if "start-up" in args.only:
+            start_up({name: tools[name] for name in ("native", "cuguard")}, f"{folder}/host", Path(folder))
+    return not all(are_equal)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

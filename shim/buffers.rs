@@ -1,0 +1,81 @@
+//! The process's buffers behind a lock, and what launches need to know about them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+
+use super::context::Context;
+use super::{driver, os};
+use crate::finding::Foreign;
+use crate::instrument::abi::{Bounds, Leeway, Table};
+use crate::launch::BufferView;
+use crate::memory::{Memory, NULL_REACH};
+
+/// The driver maps nothing below this.
+const DEVICE_FLOOR: u64 = 1 << 32;
+
+#[derive(Default)]
+pub struct Buffers {
+    memory: RwLock<Memory>,
+    epoch: AtomicU64,
+    /// The latest table, with the epoch and the floor that it was made for.
+    table: Mutex<Option<((u64, u64), Arc<Table>)>>,
+    /// Some kernel may have used the device heap unseen.
+    distrusts_heap: AtomicBool,
+}
+
+impl Buffers {
+    pub fn read(&self) -> RwLockReadGuard<'_, Memory> {
+        self.memory.read()
+    }
+
+    pub fn change<T>(&self, change: impl FnOnce(&mut Memory) -> T) -> T {
+        let mut memory = self.memory.write();
+        self.epoch.fetch_add(1, Release);
+        change(&mut memory)
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(Acquire)
+    }
+
+    pub fn distrust_heap(&self) {
+        if !self.distrusts_heap.swap(true, Relaxed) {
+            self.change(|_| ());
+        }
+    }
+
+    pub fn table(&self, context: &Context) -> Arc<Table> {
+        let (mut latest, memory) = (self.table.lock(), self.read());
+        let key = (self.epoch(), if context.reaches_host_memory { NULL_REACH } else { DEVICE_FLOOR });
+        let make = || (key, Arc::new(Table::new(&memory.table_entries(), key.1, !self.distrusts_heap.load(Relaxed))));
+        let current = latest.take().filter(|(made_for, _)| *made_for == key).unwrap_or_else(make);
+        Arc::clone(&latest.insert(current).1)
+    }
+}
+
+/// The buffers as one context's kernels see them.
+pub struct Seen<'s>(pub &'s Buffers, pub &'s Context);
+
+impl BufferView for Seen<'_> {
+    fn epoch(&self) -> u64 {
+        self.0.epoch()
+    }
+
+    fn bounds(&self, pointer: u64) -> Bounds {
+        let nothing = |leeway| Bounds { range: 0..0, leeway };
+        if pointer < NULL_REACH {
+            return nothing(Leeway::LiveBuffers);
+        }
+        let tracked = self.0.read().bounds(pointer);
+        // Memory from another process or API may be part of a larger whole that the driver describes piece by piece.
+        let known = || driver::range_of(pointer).map(|range| Bounds { range, leeway: Leeway::Untracked });
+        tracked.or_else(known).unwrap_or_else(|| match os::classify(pointer) {
+            Foreign::Reserved => nothing(Leeway::Untracked),
+            Foreign::Host if self.1.reaches_host_memory => nothing(Leeway::Untracked),
+            Foreign::Host | Foreign::Unmapped => nothing(Leeway::LiveBuffers),
+        })
+    }
+}

@@ -1,0 +1,135 @@
+//! What is known about each CUDA context.
+
+use std::cell::Cell;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::device::Device;
+use super::ffi::{Handle, Status};
+use super::kernels::Loaded;
+use super::session::Session;
+use super::{driver, exit};
+use crate::launch::DeviceLimits;
+
+/// The quarantine holds at most one part in this many of the device's memory.
+const QUARANTINE_SHARE: u64 = 128;
+
+/// Leaked, so that threads can remember it; what it owns is dropped when it ends.
+pub struct Context {
+    pub handle: Handle,
+    pub id: u64,
+    pub limits: DeviceLimits,
+    /// As in `sm_90`.
+    pub architecture: u32,
+    pub multiprocessors: u32,
+    pub has_watchdog: bool,
+    /// Kernels may use ordinary host memory (HMM or ATS).
+    pub reaches_host_memory: bool,
+    pub quarantine_bytes: u64,
+    /// By the handle that launches name.
+    pub kernels: Mutex<FxHashMap<Handle, Arc<Loaded>>>,
+    device: OnceLock<Result<Device, Status>>,
+    has_ended: AtomicBool,
+}
+
+#[derive(Default)]
+pub struct Contexts {
+    live: Mutex<Vec<&'static Context>>,
+    /// Each device's primary context.
+    pub primaries: Mutex<FxHashMap<i32, Handle>>,
+}
+
+thread_local! {
+    static CURRENT: Cell<Option<&'static Context>> = const { Cell::new(None) };
+}
+
+impl Context {
+    fn describe(handle: Handle, id: u64) -> driver::Result<Self> {
+        let device = driver::current_device()?;
+        let attribute = |number| driver::device_attribute(device, number);
+        Ok(Self {
+            handle,
+            id,
+            limits: DeviceLimits {
+                threads_per_block: attribute(1)?,
+                block: [attribute(2)?, attribute(3)?, attribute(4)?],
+                grid: [attribute(5)?, attribute(6)?, attribute(7)?],
+                shared: attribute(8)?,
+                registers_per_block: attribute(12)?,
+                shared_with_opt_in: attribute(97)?,
+            },
+            architecture: attribute(75)? * 10 + attribute(76)?,
+            multiprocessors: attribute(16)?,
+            has_watchdog: attribute(17)? != 0,
+            reaches_host_memory: attribute(88)? != 0,
+            quarantine_bytes: driver::total_memory(device)? / QUARANTINE_SHARE,
+            kernels: Mutex::default(),
+            device: OnceLock::new(),
+            has_ended: AtomicBool::new(false),
+        })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.has_ended.load(Relaxed)
+    }
+
+    /// cuguard's own resources, made on first need: a program whose launches are all proved needs none.
+    pub fn device(&'static self, session: &'static Session) -> driver::Result<&'static Device> {
+        let make = || Device::new().inspect(|device| session.watch(self, device.log));
+        self.device.get_or_init(make).as_ref().map_err(|status| *status)
+    }
+
+    pub fn existing_device(&self) -> Option<&Device> {
+        self.device.get()?.as_ref().ok()
+    }
+}
+
+impl Contexts {
+    pub fn live(&self) -> Vec<&'static Context> {
+        self.live.lock().clone()
+    }
+}
+
+impl Session {
+    /// The calling thread's context, if it has one.
+    #[inline]
+    pub fn context(&self) -> Option<&'static Context> {
+        let id = driver::context_id(0).ok()?;
+        CURRENT.get().filter(|context| context.id == id && !context.has_ended()).or_else(|| self.meet_context(id))
+    }
+
+    #[cold]
+    fn meet_context(&self, id: u64) -> Option<&'static Context> {
+        let handle = driver::current_context().ok()?;
+        // The same handle under another id was reset in a way that no hook saw.
+        self.end_context(|context| context.handle == handle && context.id != id);
+        let mut live = self.contexts.live.lock();
+        let known = live.iter().copied().find(|context| context.id == id);
+        let context = match known {
+            Some(context) => context,
+            None => *live.push_mut(Box::leak(Box::new(Context::describe(handle, id).ok()?))),
+        };
+        CURRENT.set(Some(context));
+        Some(context)
+    }
+
+    /// Forgets contexts that the driver has destroyed, with all that they held.
+    pub fn end_context(&self, is_gone: impl Fn(&Context) -> bool) {
+        let gone: Vec<_> = self.contexts.live.lock().extract_if(.., |context| is_gone(context)).collect();
+        for context in gone {
+            context.has_ended.store(true, Relaxed);
+            context.kernels.lock().clear();
+            self.revision.fetch_add(1, Relaxed);
+            // Stream-ordered and mapped memory belongs to the device, and survives.
+            let is_owned = |kind| !matches!(kind, crate::memory::Kind::StreamOrdered | crate::memory::Kind::Mapped);
+            let leaked = self
+                .buffers
+                .change(|memory| memory.forget(|buffer| buffer.context == context.id && is_owned(buffer.kind)));
+            exit::report_leaks(self, leaked);
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! cuguard's own memory and stream in one context, and its share of each of the program's streams.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::context::Context;
+use super::dispatch::PER_THREAD_STREAM;
+use super::driver::{self, RelaxedCapture};
+use super::ffi::{Handle, Status};
+use super::os;
+use super::session::Session;
+use crate::instrument::abi::{LOG_WORDS, STATE_BYTES, Table};
+
+/// Streams beyond this many get no progress markers.
+const MAX_MARKERS: usize = 4096;
+
+pub struct Device {
+    /// The log, and then the markers. The host owns the pages, so they stay readable when the context dies.
+    pub log: &'static [AtomicU64],
+    pub log_address: u64,
+    pub state_address: u64,
+    /// Never waits for the program's work.
+    pub stream: Handle,
+    /// A table with no buffers, for launches that cannot need one.
+    pub empty_table: u64,
+    lanes: Mutex<FxHashMap<(Handle, Option<std::thread::ThreadId>), &'static Lane>>,
+}
+
+/// One of the program's streams.
+pub struct Lane {
+    pub stream: Handle,
+    /// The number of the last marked launch that finished, with its address on the device.
+    marker: Option<(&'static AtomicU64, u64)>,
+    /// The number of the last launch that was marked.
+    marked: AtomicU64,
+    /// Each copy of the table by its capacity, with what was last put there. Stream order gives each launch its own.
+    tables: Mutex<FxHashMap<usize, (u64, Option<Arc<Table>>)>>,
+}
+
+impl Device {
+    pub fn new() -> driver::Result<Self> {
+        let _relaxed = RelaxedCapture::enter();
+        let log = os::shared_words(LOG_WORDS + MAX_MARKERS, None).map_err(|_| Status::OUT_OF_MEMORY)?;
+        let (stream, empty) = (driver::create_stream()?, Table::new(&[], u64::MAX >> 1, false));
+        let state_address = driver::allocate(STATE_BYTES.next_multiple_of(256) + empty.capacity())?;
+        let table_address = state_address + STATE_BYTES.next_multiple_of(256) as u64;
+        driver::fill(state_address, 0, STATE_BYTES, stream)?;
+        driver::upload(table_address, &empty.words, stream)?;
+        driver::finish_stream(stream)?;
+        let (log_address, empty_table) = (driver::map_host_memory(log)?, empty.handle(table_address));
+        Ok(Self { log, log_address, state_address, stream, empty_table, lanes: Mutex::default() })
+    }
+
+    pub fn lane(&self, stream: Handle) -> &'static Lane {
+        let mut lanes = self.lanes.lock();
+        let word = LOG_WORDS + lanes.len();
+        lanes.entry((stream, (stream == PER_THREAD_STREAM).then(|| std::thread::current().id()))).or_insert_with(|| {
+            let marker = self.log.get(word).map(|marker| (marker, self.log_address + 8 * word as u64));
+            Box::leak(Box::new(Lane { stream, marker, marked: AtomicU64::new(0), tables: Mutex::default() }))
+        })
+    }
+
+    pub fn lanes(&self) -> Vec<&'static Lane> {
+        self.lanes.lock().values().copied().collect()
+    }
+}
+
+impl Lane {
+    /// Has the device say when launch `number`, just queued, is over.
+    pub fn mark(&self, number: u64) {
+        if self.marker.is_some_and(|(_, address)| driver::write_in_order(self.stream, address, number).is_ok()) {
+            self.marked.store(number, Relaxed);
+        }
+    }
+
+    pub fn has_marker(&self) -> bool {
+        self.marker.is_some()
+    }
+
+    pub fn finished(&self) -> u64 {
+        self.marker.map_or(u64::MAX, |(marker, _)| marker.load(Acquire))
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.finished() < self.marked.load(Relaxed)
+    }
+
+    /// The handle of a table that will be up to date for whatever is queued next.
+    pub fn table(&self, session: &Session, context: &Context) -> driver::Result<u64> {
+        let (mut copies, table) = (self.tables.lock(), session.buffers.table(context));
+        let (address, holds) = copies.entry(table.capacity()).or_default();
+        if !holds.as_ref().is_some_and(|held| Arc::ptr_eq(held, &table)) {
+            let _relaxed = RelaxedCapture::enter();
+            if *address == 0 {
+                *address = driver::allocate(table.capacity())?;
+            }
+            if holds.as_ref().is_none_or(|held| held.words != table.words) {
+                driver::upload(*address, &table.words, self.stream)?;
+            }
+            *holds = Some(Arc::clone(&table));
+        }
+        Ok(table.handle(*address))
+    }
+}

@@ -1,0 +1,76 @@
+//! What every wrapped call goes through: no panic escapes, and its result and the device's log are looked at.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::ffi::{Handle, Status};
+use super::session::Session;
+use super::{interpose, unwind};
+use crate::stack::Event;
+
+pub const LEGACY_STREAM: Handle = 1;
+pub const PER_THREAD_STREAM: Handle = 2;
+
+pub struct Call {
+    /// With any version and stream suffix.
+    symbol: &'static str,
+    /// The hook has said why it failed.
+    is_explained: std::cell::Cell<bool>,
+}
+
+impl Call {
+    pub fn new(symbol: &'static str) -> Self {
+        Self { symbol, is_explained: false.into() }
+    }
+
+    pub fn name(&self) -> &'static str {
+        interpose::base_name(self.symbol)
+    }
+
+    pub fn event(&self) -> Event {
+        Event { call: self.name(), stack: unwind::capture() }
+    }
+
+    /// The stream that this form of the call means by `stream`.
+    pub fn stream(&self, stream: Handle) -> Handle {
+        match stream {
+            0 if self.symbol.ends_with("_ptsz") || self.symbol.ends_with("_ptds") => PER_THREAD_STREAM,
+            0 => LEGACY_STREAM,
+            _ => stream,
+        }
+    }
+
+    pub fn mark_explained(&self) {
+        self.is_explained.set(true);
+    }
+}
+
+/// Runs `hook`. If cuguard is out of order, or fails inside it, `unhooked` gives the result that the program is owed.
+#[inline]
+pub fn run(
+    call: Call,
+    hook: impl FnOnce(&'static Session, &Call) -> Status,
+    unhooked: impl FnOnce() -> Status,
+) -> Status {
+    let Some(session) = Session::get().filter(|session| !session.is_broken()) else { return unhooked() };
+    let mut result = None;
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        let status = *result.insert(hook(session, &call));
+        session.poll_device();
+        if !status.is_ok() && !call.is_explained.get() {
+            session.call_failed(&call, status);
+        } else if session.zones.is_due() && call.may_have_waited() {
+            session.scan_zones(false);
+        }
+    }));
+    if outcome.is_err() {
+        session.give_up();
+    }
+    result.unwrap_or_else(unhooked)
+}
+
+impl Call {
+    /// Whether the program may now expect to see results.
+    fn may_have_waited(&self) -> bool {
+        self.symbol.contains("Synchronize") || (self.symbol.starts_with("cuMemcpy") && !self.symbol.contains("Async"))
+    }
+}

@@ -1,0 +1,47 @@
+//! Calls that fail: which are routine, which are worth a warning, and which mean that the context is dead.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use super::dispatch::Call;
+use super::driver;
+use super::ffi::Status;
+use super::session::Session;
+use crate::stack::Event;
+use crate::tally::Counter;
+
+#[derive(Default)]
+pub struct Failures {
+    /// The first call that failed in earnest.
+    pub first: Mutex<Option<(Event, Status)>>,
+    is_dead: AtomicBool,
+}
+
+/// Programs ask these questions expecting to be told no.
+fn is_routine(name: &str, status: Status) -> bool {
+    // Shutting down, no code for this GPU, not found, not ready, and peer access already or not yet on.
+    matches!(status.0, 4 | 209 | 500 | 600 | 704 | 705)
+        || ["Get", "Query", "Occupancy", "IsCapturing", "ExecUpdate"].iter().any(|question| name.contains(question))
+}
+
+impl Session {
+    #[cold]
+    pub fn call_failed(&self, call: &Call, status: Status) {
+        // Everything that fails after the context's death follows from it.
+        if self.failures.is_dead.load(Relaxed) || (!status.is_sticky() && is_routine(call.name(), status)) {
+            return;
+        }
+        let event = call.event();
+        if status.is_sticky() {
+            if !self.failures.is_dead.swap(true, Relaxed) {
+                self.explain_death(&event, status);
+            }
+            return;
+        }
+        self.failures.first.lock().get_or_insert((event, status));
+        let word = || self.narrate(|narrator| narrator.failed_call(&event, &driver::error_name(status)));
+        self.reporter.report(Counter::Warnings, (event.call, status), word);
+    }
+}

@@ -1,0 +1,198 @@
+//! Frees: checked, and then held in quarantine or passed on.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::kernel::Kernel;
+use crate::launch::Plan;
+use crate::memory::{Buffer, Kind, Misuse};
+use crate::shim::dispatch::Call;
+use crate::shim::driver;
+use crate::shim::ffi::{Handle, Status};
+use crate::shim::history::{Record, Words};
+use crate::shim::session::Session;
+
+type Real<'r> = &'r dyn Fn() -> Status;
+
+fn report(session: &Session, call: &Call, address: u64, misuse: Option<Misuse>) -> Status {
+    let event = call.event();
+    call.mark_explained();
+    session.error(event.stack, |narrator| narrator.bad_free(&event, address, misuse.as_ref()));
+    Status::INVALID_VALUE
+}
+
+/// Hands the free to the driver.
+pub fn at_once(session: &Session, call: &Call, address: u64, real: Real) -> Status {
+    let checked = session.buffers.read().check_free(address);
+    let is_tracked = match checked {
+        Ok(kind) => kind.is_some(),
+        Err(misuse) => return report(session, call, address, Some(misuse)),
+    };
+    if is_tracked {
+        let event = call.event();
+        session.retire_zone(address);
+        session.buffers.change(|memory| memory.release(address, event));
+    }
+    let status = real();
+    if is_tracked && !status.is_ok() {
+        session.buffers.change(|memory| memory.revive(address));
+    }
+    if status == Status::INVALID_VALUE && address != 0 {
+        let misuse = session.buffers.read().explain_refusal(address);
+        report(session, call, address, misuse);
+    }
+    status
+}
+
+pub fn device(session: &Session, call: &Call, address: u64, real: Real) -> Status {
+    let context = session.context().filter(|_| session.captures.load(Relaxed) == 0);
+    let can_hold = |buffer: &Buffer| buffer.start == address && matches!(buffer.kind, Kind::Device | Kind::Managed);
+    let owner = session
+        .buffers
+        .read()
+        .find(address)
+        .filter(|entry| entry.freed.is_none() && can_hold(&entry.buffer))
+        .map(|entry| entry.buffer.context);
+    let Some(context) = context.filter(|context| owner == Some(context.id)) else {
+        return at_once(session, call, address, real);
+    };
+    // A real free waits for the device, and programs lean on that.
+    if let Err(status) = driver::synchronize() {
+        return status;
+    }
+    session.poll_device();
+    let event = call.event();
+    let evicted = session.buffers.change(|memory| memory.quarantine(address, event, context.quarantine_bytes));
+    evicted.iter().for_each(|buffer| give_back(session, buffer));
+    Status::SUCCESS
+}
+
+fn give_back(session: &Session, buffer: &Buffer) {
+    session.retire_zone(buffer.start);
+    _ = driver::free(buffer.start);
+}
+
+/// Whether there was anything to give back.
+pub fn drain_quarantine(session: &Session) -> bool {
+    // A free would invalidate a capture.
+    if session.captures.load(Relaxed) > 0 || !session.buffers.read().has_quarantined() {
+        return false;
+    }
+    let evicted: Vec<_> = session.buffers.change(|memory| std::iter::from_fn(|| memory.evict()).collect());
+    evicted.iter().for_each(|buffer| give_back(session, buffer));
+    true
+}
+
+pub fn unregister(session: &Session, call: &Call, address: u64, status: Status) -> Status {
+    if status.is_ok() {
+        let event = call.event();
+        session.buffers.change(|memory| memory.release(address, event));
+    }
+    status
+}
+
+pub fn unmap(session: &Session, call: &Call, status: Status, range: Range<u64>) -> Status {
+    if status.is_ok() {
+        let event = call.event();
+        session.buffers.change(|memory| memory.unmap(range, event));
+    }
+    status
+}
+
+pub fn in_order(session: &'static Session, call: &Call, address: u64, stream: Handle, real: Real) -> Status {
+    if session.is_capturing(stream) {
+        return real();
+    }
+    let status = at_once(session, call, address, real);
+    if status.is_ok() {
+        session.pool_uses.freed(session, address, stream);
+    }
+    status
+}
+
+/// The latest use of a buffer on one stream.
+struct Use {
+    record: Record,
+    kernel: Arc<Kernel>,
+    site: usize,
+}
+
+/// Launches that use stream-ordered buffers on a stream that may not be the one to free them.
+#[derive(Default)]
+pub struct PoolUses {
+    has_pools: AtomicBool,
+    /// The program has freed on another stream than it allocated on, so no stream is safe.
+    crosses_streams: AtomicBool,
+    by_buffer: Mutex<FxHashMap<u64, Vec<Use>>>,
+}
+
+impl PoolUses {
+    pub fn begin(&self) {
+        self.has_pools.store(true, Relaxed);
+    }
+
+    /// The start of each such buffer that a launch uses, with a site that does.
+    pub fn borrowed(
+        &self,
+        session: &Session,
+        stream: Handle,
+        pointers: impl FnOnce() -> Words,
+        plan: &Plan,
+    ) -> SmallVec<[(u64, usize); 4]> {
+        if !self.has_pools.load(Relaxed) {
+            return SmallVec::new();
+        }
+        let memory = session.buffers.read();
+        let is_borrowed = |buffer: &Buffer| {
+            buffer.kind == Kind::StreamOrdered && (buffer.stream != stream || self.crosses_streams.load(Relaxed))
+        };
+        let buffer_of =
+            |pointer| memory.find(pointer).filter(|entry| entry.freed.is_none() && is_borrowed(&entry.buffer));
+        pointers()
+            .into_iter()
+            .zip(&plan.verdict.used_at)
+            .filter_map(|((_, pointer), &site)| Some((buffer_of(pointer)?.buffer.start, site?)))
+            .collect()
+    }
+
+    pub fn note(&self, borrowed: &[(u64, usize)], record: &Record, kernel: &Arc<Kernel>) {
+        for &(start, site) in borrowed {
+            let mut by_buffer = self.by_buffer.lock();
+            let uses = by_buffer.entry(start).or_default();
+            uses.retain(|earlier| earlier.record.lane.map(std::ptr::from_ref) != record.lane.map(std::ptr::from_ref));
+            uses.push(Use { record: record.clone(), kernel: Arc::clone(kernel), site });
+        }
+    }
+
+    /// Looks, when the free's stream gets there, whether each use is over. However the program ordered them, it is.
+    fn freed(&self, session: &'static Session, start: u64, stream: Handle) {
+        let Some(entry) =
+            session.buffers.read().find(start).cloned().filter(|entry| entry.buffer.kind == Kind::StreamOrdered)
+        else {
+            return;
+        };
+        self.crosses_streams.fetch_or(entry.buffer.stream != stream, Relaxed);
+        let is_running =
+            |record: &Record| record.lane.is_some_and(|lane| lane.is_busy() && lane.finished() < record.number);
+        let uses = self.by_buffer.lock().remove(&start).unwrap_or_default();
+        for Use { record, kernel, site } in uses
+            .into_iter()
+            .filter(|each| is_running(&each.record) && each.record.lane.is_some_and(|lane| lane.stream != stream))
+        {
+            let entry = entry.clone();
+            _ = driver::call_in_order(stream, move || {
+                if is_running(&record) {
+                    session.faults.defer(Box::new(move |narrator| {
+                        narrator.freed_while_in_use(&entry, &record.launch(), kernel.place(site, 0))
+                    }));
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Graphs. The program's own graph is never changed: only its executable is, just before each launch that needs it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::copies;
+use super::graph_nodes::{self, KernelWork, Node, Occasion, Work};
+use super::loading::on_success;
+use crate::kernel::WhyWatched;
+use crate::shim::dispatch::Call;
+use crate::shim::driver;
+use crate::shim::ffi::{Handle, KernelNode, Ptr, Status};
+use crate::shim::history::Record;
+use crate::shim::kernels::with_thread_state;
+use crate::shim::session::Session;
+use crate::tally::Counter;
+
+/// Such an executable would have to be uploaded again after each change.
+const DEVICE_LAUNCH_FLAG: u64 = 4;
+const TIERS: [Counter; 3] = [Counter::Proved, Counter::Checked, Counter::Watched];
+
+#[derive(Default)]
+struct Executable {
+    graph: Handle,
+    nodes: Vec<Node>,
+    /// The buffers' epoch and the stream for which the nodes were last decided.
+    decided_for: Option<(u64, Handle)>,
+    /// How many kernels are in each of `TIERS`.
+    tiers: [u64; 3],
+    /// The first kernel that could kill the context, to stand for the graph.
+    suspect: Option<Record>,
+    has_bad_copy: bool,
+    first_number: Arc<AtomicU64>,
+}
+
+#[derive(Default)]
+pub struct Graphs {
+    executables: Mutex<FxHashMap<Handle, Arc<Mutex<Executable>>>>,
+    /// For each graph whose nodes executables need: how many do, and whether the program has destroyed it.
+    kept: Mutex<FxHashMap<Handle, (usize, bool)>>,
+}
+
+impl Graphs {
+    fn change(&self, status: Status, executable: Handle, change: impl FnOnce(&mut Executable)) -> Status {
+        let found = self.executables.lock().get(&executable).cloned();
+        if let Some(mut executable) = found.as_ref().filter(|_| status.is_ok()).map(|found| found.lock()) {
+            executable.decided_for = None;
+            change(&mut executable);
+        }
+        status
+    }
+}
+
+fn read(session: &Session, call: &Call, graph: Handle) -> Vec<Node> {
+    let mut nodes = Vec::new();
+    if let Err(status) = graph_nodes::read(session, &call.event(), graph, None, &mut nodes) {
+        session.reporter.gap(
+            None,
+            format!("part of a graph is not checked: reading it failed with {}", driver::error_name(status)),
+        );
+    }
+    nodes
+}
+
+fn discard(session: &Session, work: Work) {
+    if let Work::Kernel(kernel) = work {
+        session.history.set_node(kernel.tag, None);
+    }
+}
+
+pub fn instantiated(
+    session: &Session,
+    call: &Call,
+    status: Status,
+    out: Ptr<Handle>,
+    graph: Handle,
+    flags: u64,
+) -> Status {
+    on_success(status, out, |handle| {
+        let mut nodes = read(session, call, graph);
+        nodes.iter_mut().filter(|_| flags & DEVICE_LAUNCH_FLAG != 0).for_each(|node| node.handle = None);
+        session.graphs.kept.lock().entry(graph).or_default().0 += 1;
+        session
+            .graphs
+            .executables
+            .lock()
+            .insert(handle, Arc::new(Mutex::new(Executable { graph, nodes, ..Executable::default() })));
+    })
+}
+
+pub fn updated(session: &Session, call: &Call, status: Status, executable: Handle, graph: Handle) -> Status {
+    session.graphs.change(status, executable, |executable| {
+        let old = std::mem::replace(&mut executable.nodes, read(session, call, graph));
+        // The driver pairs nodes by their place in the graph. Only if both list them alike is that pairing known.
+        let is_alike = old.iter().map(|node| &node.structure).eq(executable.nodes.iter().map(|node| &node.structure));
+        executable.nodes.iter_mut().for_each(|node| node.handle = None);
+        for (new, old) in executable.nodes.iter_mut().zip(&old).filter(|_| is_alike) {
+            (new.handle, new.parent, new.is_enabled) = (old.handle, old.parent, old.is_enabled);
+        }
+        old.into_iter().for_each(|node| discard(session, node.work));
+    })
+}
+
+/// `given` is the node's new kernel; with none, what the node or its child graph does is no longer known.
+pub fn node_changed(
+    session: &Session,
+    status: Status,
+    executable: Handle,
+    handle: Handle,
+    given: Option<KernelNode>,
+) -> Status {
+    session.graphs.change(status, executable, |executable| {
+        for node in
+            executable.nodes.iter_mut().filter(|node| node.handle == Some(handle) || node.parent == Some(handle))
+        {
+            let work =
+                given.and_then(|given| KernelWork::new(session, handle, &given)).map_or(Work::Other, Work::Kernel);
+            if let (Work::Kernel(old), Work::Other) = (&node.work, &work) {
+                old.memo.loaded.announce_watched(session, &WhyWatched::FixedNode);
+            }
+            discard(session, std::mem::replace(&mut node.work, work));
+        }
+    })
+}
+
+pub fn node_enabled(session: &Session, status: Status, executable: Handle, handle: Handle, is_enabled: bool) -> Status {
+    session.graphs.change(status, executable, |executable| {
+        executable
+            .nodes
+            .iter_mut()
+            .filter(|node| node.handle == Some(handle))
+            .for_each(|node| node.is_enabled = is_enabled);
+    })
+}
+
+pub fn node_destroyed(session: &Session, status: Status, handle: Handle) -> Status {
+    let executables: Vec<_> = session.graphs.executables.lock().values().filter(|_| status.is_ok()).cloned().collect();
+    for executable in executables {
+        let is_gone = |node: &&mut Node| node.handle == Some(handle) || node.parent == Some(handle);
+        executable.lock().nodes.iter_mut().filter(is_gone).for_each(|node| node.handle = None);
+    }
+    status
+}
+
+/// An executable's nodes are named by those of its graph, so that lives as long as the executable.
+pub fn destroy(session: &Session, graph: Handle, real: impl FnOnce() -> Status) -> Status {
+    let was_destroyed =
+        session.graphs.kept.lock().get_mut(&graph).map(|(_, is_destroyed)| std::mem::replace(is_destroyed, true));
+    was_destroyed.map_or_else(real, |was_destroyed| if was_destroyed { Status::INVALID_VALUE } else { Status::SUCCESS })
+}
+
+pub fn destroy_executable(session: &Session, handle: Handle, real: impl FnOnce() -> Status) -> Status {
+    let executable = session.graphs.executables.lock().remove(&handle);
+    let status = real();
+    let Some(Executable { graph, nodes, .. }) = executable.map(|executable| std::mem::take(&mut *executable.lock()))
+    else {
+        return status;
+    };
+    nodes.into_iter().for_each(|node| discard(session, node.work));
+    let mut kept = session.graphs.kept.lock();
+    kept.entry(graph).and_modify(|(users, _)| *users -= 1);
+    if kept.get(&graph).is_some_and(|(users, _)| *users == 0)
+        && kept.remove(&graph).is_some_and(|(_, is_destroyed)| is_destroyed)
+    {
+        driver::destroy_graph(graph);
+    }
+    status
+}
+
+impl Executable {
+    fn decide(&mut self, session: &'static Session, call: &Call, executable: Handle, stream: Handle) {
+        let event = call.event();
+        let occasion = Occasion { session, executable, stream, event: &event, first_number: &self.first_number };
+        (self.tiers, self.suspect, self.has_bad_copy) = ([0; 3], None, false);
+        for node in self.nodes.iter_mut().filter(|node| node.is_enabled) {
+            match &mut node.work {
+                Work::Kernel(kernel) => {
+                    let (position, cell) =
+                        (self.tiers.iter().sum::<u64>() as usize + 1, std::cell::RefCell::new(kernel));
+                    with_thread_state(|state| {
+                        cell.borrow_mut().decide(&occasion, node.handle, position, &mut state.shared)
+                    });
+                    let kernel = cell.into_inner();
+                    self.tiers.iter_mut().zip(TIERS).for_each(|(count, tier)| *count += u64::from(tier == kernel.tier));
+                    if kernel.may_fault || kernel.tier == Counter::Watched || session.times_launches(kernel.context) {
+                        self.suspect.get_or_insert_with(|| kernel.record(&event, position));
+                    }
+                }
+                Work::Copy(spans) => self.has_bad_copy |= copies::report_misuse(session, spans, || event),
+                Work::Other => {}
+            }
+        }
+    }
+}
+
+pub fn launch(
+    session: &'static Session,
+    call: &Call,
+    handle: Handle,
+    stream: Handle,
+    real: impl FnOnce() -> Status,
+) -> Status {
+    let found = session.graphs.executables.lock().get(&handle).cloned();
+    let Some(mut executable) = found.as_ref().filter(|_| !session.is_capturing(stream)).map(|found| found.lock())
+    else {
+        return real();
+    };
+    let now = Some((session.buffers.epoch(), stream));
+    if std::mem::replace(&mut executable.decided_for, now) != now {
+        executable.decide(session, call, handle, stream);
+    }
+    if executable.has_bad_copy {
+        call.mark_explained();
+        return Status::INVALID_VALUE;
+    }
+    let first = session.history.number(executable.tiers.iter().sum());
+    executable.first_number.store(first, Relaxed);
+    let status = real();
+    if status.is_ok() {
+        TIERS.into_iter().zip(executable.tiers).for_each(|(tier, count)| session.reporter.count(tier, count));
+        if let Some(suspect) = &executable.suspect
+            && let Some(device) = session.context().and_then(|context| context.device(session).ok())
+        {
+            let (number, lane) = (first + suspect.node.unwrap_or(1) as u64 - 1, device.lane(stream));
+            session.history.push(Record { number, lane: Some(lane), ..suspect.clone() });
+            lane.mark(number);
+        }
+    }
+    status
+}

@@ -1,0 +1,244 @@
+//! A launch: validate it, choose its tier, and dispatch it.
+
+use std::sync::Arc;
+
+use crate::finding::Launch;
+use crate::kernel::{Kernel, WhyWatched};
+use crate::launch::{Arguments, Plan, Shape, Violation};
+use crate::proof::Workspace;
+use crate::shim::buffers::Seen;
+use crate::shim::context::Context;
+use crate::shim::dispatch::Call;
+use crate::shim::ffi::{
+    CLUSTER_ATTRIBUTE, COOPERATIVE_ATTRIBUTE, Dimensions, Handle, LaidOut, LaunchConfig, RawArguments, Status,
+};
+use crate::shim::history::{self, Record, Words};
+use crate::shim::kernels::{Loaded, Memo, Scratch, with_thread_state};
+use crate::shim::session::Session;
+use crate::shim::variants::refused;
+use crate::shim::{driver, unwind};
+use crate::tally::Counter;
+
+/// How much of a watched kernel's arguments is searched for pointers.
+const MAX_WORDS_READ: usize = 64;
+/// Addresses that the driver hands out.
+const PLAUSIBLE_POINTERS: std::ops::Range<u64> = 1 << 32..1 << 48;
+
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub function: Handle,
+    pub shape: Shape,
+    pub stream: Handle,
+    pub arguments: RawArguments,
+    pub is_cooperative: bool,
+    pub cluster: Option<[u32; 3]>,
+}
+
+/// Calls the driver with another function and arguments, and all else as the program gave it.
+type Submit<'s> = &'s dyn Fn(Handle, RawArguments) -> Status;
+
+impl Request {
+    pub fn new(function: Handle, dimensions: Dimensions, stream: Handle, arguments: RawArguments) -> Self {
+        Self { function, shape: dimensions.into(), stream, arguments, is_cooperative: false, cluster: None }
+    }
+
+    pub fn configured(call: &Call, config: &LaunchConfig, function: Handle, arguments: RawArguments) -> Self {
+        let mut request = Self::new(function, config.dimensions, call.stream(config.stream), arguments);
+        for attribute in (0..config.attribute_count as usize).filter_map(|index| config.attributes.nth(index)) {
+            match (attribute.id, attribute.value) {
+                (COOPERATIVE_ATTRIBUTE, [is_set, ..]) => request.is_cooperative = is_set != 0,
+                (CLUSTER_ATTRIBUTE, [x, y, z, ..]) => request.cluster = Some([x, y, z]),
+                _ => {}
+            }
+        }
+        request
+    }
+}
+
+struct Dispatch<'d> {
+    session: &'static Session,
+    context: &'static Context,
+    request: &'d Request,
+    submit: Submit<'d>,
+    number: u64,
+}
+
+pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Submit) -> Status {
+    let original = || submit(request.function, request.arguments);
+    let Some(context) = session.context() else { return original() };
+    with_thread_state(|state| {
+        let Some((memo, scratch)) = state.memo(session, context, request.function) else { return original() };
+        // A captured launch is left as it is, and gets its tier each time its graph is launched.
+        let is_valid =
+            context.limits.check(&memo.limits, &request.shape).is_ok() || is_valid_now(context, memo, request);
+        let is_captured = session.is_capturing(request.stream);
+        let dispatch =
+            Dispatch { session, context, request, submit, number: session.history.number((!is_captured).into()) };
+        // The driver refuses an invalid launch itself, with its own code and side effects.
+        let status = if is_valid && !is_captured { dispatch.in_best_tier(memo, scratch) } else { original() };
+        if !status.is_ok() {
+            dispatch.explain_refusal(call, &memo.loaded, status);
+        }
+        status
+    })
+}
+
+/// The kernel's attributes may have been changed in a way that no hook saw.
+#[cold]
+fn is_valid_now(context: &Context, memo: &mut Memo, request: &Request) -> bool {
+    (memo.limits, memo.variant) = (memo.loaded.limits().unwrap_or(memo.limits), None);
+    context.limits.check(&memo.limits, &request.shape).is_ok()
+}
+
+impl Memo {
+    pub fn plan(
+        &mut self,
+        seen: Seen,
+        kernel: &Kernel,
+        shape: &Shape,
+        arguments: &LaidOut,
+        workspace: Option<&mut Workspace>,
+    ) -> Arc<Plan> {
+        Arc::clone(self.planner.plan(&kernel.summary, shape, arguments, &seen, workspace))
+    }
+
+    /// The values of the kernel's pointers in the launch that was last planned.
+    pub fn pointer_words(&self, kernel: &Kernel) -> Words {
+        let pointers = kernel.summary.pointers.iter().enumerate();
+        pointers
+            .map(|(position, (pointer, _))| (pointer.index as u16, self.planner.pointer(&kernel.summary, position)))
+            .collect()
+    }
+}
+
+pub fn tier_of(kernel: &Kernel, plan: &Plan) -> Counter {
+    if plan.verdict.unproved.is_clear() && !kernel.uses_heap { Counter::Proved } else { Counter::Checked }
+}
+
+impl Dispatch<'_> {
+    fn in_best_tier(&self, memo: &mut Memo, scratch: &mut Scratch) -> Status {
+        let (tier, status) = match self.proved_or_checked(memo, scratch) {
+            Ok(outcome) => outcome,
+            Err(why) => (Counter::Watched, self.watched(&memo.loaded, scratch, &why)),
+        };
+        self.session.reporter.count(tier, status.is_ok().into());
+        status
+    }
+
+    fn record(&self, loaded: &Arc<Loaded>, words: Words) -> Record {
+        let (number, shape) = (self.number, self.request.shape);
+        Record {
+            number,
+            loaded: Arc::clone(loaded),
+            shape,
+            stack: unwind::capture(),
+            lane: None,
+            words,
+            node: None,
+            is_watched: false,
+        }
+    }
+
+    fn proved_or_checked(&self, memo: &mut Memo, scratch: &mut Scratch) -> Result<(Counter, Status), WhyWatched> {
+        let Self { session, context, request, .. } = *self;
+        let kernel = memo.kernel(session)?;
+        let arguments = request.arguments.laid_out(&kernel.parameter_offsets).ok_or(WhyWatched::OddArguments)?;
+        let workspace = (!session.settings.no_proofs).then_some(&mut scratch.workspace);
+        let plan = memo.plan(Seen(&session.buffers, context), &kernel, &request.shape, &arguments, workspace);
+        let tier = tier_of(&kernel, &plan);
+        if session.settings.verbose {
+            memo.loaded.announce(&kernel, &plan, tier);
+        }
+        let borrowed = session.pool_uses.borrowed(session, request.stream, || memo.pointer_words(&kernel), &plan);
+        let is_marked = kernel.may_fault || session.times_launches(context) || !borrowed.is_empty();
+        if tier == Counter::Proved && !is_marked {
+            return Ok((tier, (self.submit)(request.function, request.arguments)));
+        }
+        let lane = scratch.lane(session, context, request.stream).map_err(refused)?;
+        let record =
+            Record { lane: is_marked.then_some(lane), ..self.record(&memo.loaded, memo.pointer_words(&kernel)) };
+        session.pool_uses.note(&borrowed, &record, &kernel);
+        session.history.push(record);
+        let status = if tier == Counter::Proved {
+            (self.submit)(request.function, request.arguments)
+        } else {
+            let variant = memo.variant_for(session, context, &plan, &request.shape, request.is_cooperative)?;
+            let table = variant.table(session, context, lane, &plan).map_err(refused)?;
+            let status = variant.with_arguments(&arguments, &plan, history::tag(self.number), table, |all| {
+                (self.submit)(variant.function, all)
+            });
+            // Whatever the rewritten kernel cannot do, the original still may.
+            Some(status).filter(|status| status.is_ok() || status.is_sticky()).ok_or_else(|| refused(status))?
+        };
+        self.finish(status, is_marked.then_some(lane));
+        Ok((tier, status))
+    }
+
+    fn finish(&self, status: Status, lane: Option<&crate::shim::device::Lane>) {
+        match lane {
+            _ if !status.is_ok() => self.session.history.forget(self.number),
+            Some(lane) => lane.mark(self.number),
+            None => {}
+        }
+    }
+
+    fn watched(&self, loaded: &Arc<Loaded>, scratch: &mut Scratch, why: &WhyWatched) -> Status {
+        let Self { session, context, request, .. } = *self;
+        let lane = scratch.lane(session, context, request.stream).ok();
+        let record =
+            Record { lane, is_watched: true, ..self.record(loaded, argument_words(loaded, request.arguments)) };
+        lane.inspect(|lane| session.expose_zones(context, lane, &record, &mut scratch.seen_pointers));
+        session.history.push(record);
+        let status = (self.submit)(request.function, request.arguments);
+        self.finish(status, lane);
+        if status.is_ok() {
+            loaded.announce_watched(session, why);
+        }
+        status
+    }
+
+    #[cold]
+    fn explain_refusal(&self, call: &Call, loaded: &Loaded, status: Status) {
+        let Self { session, context, request: Request { shape, cluster, .. }, .. } = self;
+        let required_cluster =
+            || [11, 12, 13].map(|attribute| driver::function_attribute(loaded.function, attribute).unwrap_or(1).max(1));
+        let violation = match (status, loaded.limits().map(|limits| context.limits.check(&limits, shape))) {
+            _ if status.is_sticky() => return,
+            (_, Ok(Err(violation))) => violation,
+            (Status::INVALID_CLUSTER, _) => Violation::of_cluster(shape, cluster.unwrap_or_else(required_cluster)),
+            (Status::COOPERATIVE_TOO_LARGE, _) => {
+                let each = driver::blocks_per_multiprocessor(
+                    loaded.function,
+                    shape.threads_per_block() as u32,
+                    shape.dynamic_shared,
+                );
+                Violation::of_cooperative_grid(shape, u64::from(each.unwrap_or(0)) * u64::from(context.multiprocessors))
+            }
+            (Status::INVALID_VALUE | Status::OUT_OF_RESOURCES, _) => {
+                Violation::unexplained(&driver::error_name(status))
+            }
+            _ => return,
+        };
+        call.mark_explained();
+        let stack = unwind::capture();
+        let launch = Launch { kernel: &loaded.name, number: self.number, shape: *shape, stack: &stack, node: None };
+        session.error((&loaded.name, stack), |narrator| narrator.invalid_launch(&launch, violation));
+    }
+}
+
+/// The words among a kernel's arguments that are null or may be pointers.
+fn argument_words(loaded: &Loaded, raw: RawArguments) -> Words {
+    let layout = loaded.layout();
+    let Some(arguments) = raw.laid_out(&layout.offsets) else { return Words::new() };
+    let places = layout
+        .sizes
+        .iter()
+        .enumerate()
+        .flat_map(|(index, &size)| (0..size as u32 / 8).map(move |word| (index, 8 * word)));
+    let words = places.take(MAX_WORDS_READ).map(|(index, offset)| (index as u16, arguments.read(index, offset, 8)));
+    words
+        .filter(|&(index, word)| {
+            PLAUSIBLE_POINTERS.contains(&word) || (word == 0 && layout.sizes[usize::from(index)] == 8)
+        })
+        .collect()
+}

@@ -1,0 +1,234 @@
+//! A kernel as loaded in one context, and what each thread remembers about it.
+
+use std::cell::RefCell;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::context::Context;
+use super::device::Lane;
+use super::ffi::Handle;
+use super::modules::{Named, Source};
+use super::session::Session;
+use super::variants::{Variant, Variants};
+use super::{driver, reporter};
+use crate::kernel::{Kernel, WhyWatched};
+use crate::launch::{KernelLimits, Plan, Planner};
+use crate::proof::Workspace;
+use crate::source::demangle;
+use crate::tally::Counter;
+
+const PTX_VERSION_ATTRIBUTE: u32 = 5;
+
+pub struct Loaded {
+    /// Mangled.
+    pub name: String,
+    /// A `CUfunction`, whichever kind of handle launches name.
+    pub function: Handle,
+    pub source: Option<Arc<Source>>,
+    architectures: (u32, u32),
+    analysed: OnceLock<Result<Arc<Kernel>, WhyWatched>>,
+    layout: OnceLock<Layout>,
+    pub variants: Mutex<Variants>,
+    /// One bit for each tier that has been announced.
+    announced: AtomicU8,
+}
+
+/// Each parameter's start and last their end, and each one's size.
+#[derive(Default)]
+pub struct Layout {
+    pub offsets: Vec<u64>,
+    pub sizes: Vec<usize>,
+}
+
+impl Loaded {
+    fn find(session: &Session, context: &Context, handle: Handle) -> Option<Self> {
+        let named = session.modules.functions.lock().get(&handle).cloned();
+        let function = match &named {
+            Some(Named { is_kernel: false, .. }) => handle,
+            Some(_) => driver::function_of_kernel(handle).ok()?,
+            None if driver::function_attribute(handle, PTX_VERSION_ATTRIBUTE).is_ok() => handle,
+            None => driver::function_of_kernel(handle).ok()?,
+        };
+        let (name, source) = named.map(|named| (named.name, named.source)).unzip();
+        Some(Self {
+            name: name.or_else(|| driver::function_name(function).ok()).unwrap_or_else(|| "an unnamed kernel".into()),
+            architectures: (driver::function_attribute(function, PTX_VERSION_ATTRIBUTE).ok()?, context.architecture),
+            function,
+            source,
+            analysed: OnceLock::new(),
+            layout: OnceLock::new(),
+            variants: Mutex::default(),
+            announced: AtomicU8::new(0),
+        })
+    }
+
+    pub fn limits(&self) -> driver::Result<KernelLimits> {
+        let [threads, shared, registers, dynamic] =
+            [0, 1, 4, 8].map(|attribute| driver::function_attribute(self.function, attribute));
+        Ok(KernelLimits {
+            threads_per_block: threads?,
+            static_shared: shared?,
+            registers: registers?,
+            max_dynamic_shared: dynamic?,
+        })
+    }
+
+    pub fn kernel(&self, session: &Session) -> Result<&Arc<Kernel>, &WhyWatched> {
+        let analyse = || {
+            let modules = self
+                .source
+                .as_ref()
+                .ok_or(WhyWatched::UnknownModule)?
+                .modules(self.architectures.0, self.architectures.1)?;
+            // A fault in the analysis of one kernel need not cost the others their checks.
+            let name = &self.name;
+            let analysed = std::panic::catch_unwind(|| Kernel::analyse(modules, name));
+            let kernel = analysed.map_err(|_| WhyWatched::Internal)??;
+            if !kernel.unchecked_opcodes.is_empty() {
+                session.reporter.gap(Some(&self.name), format!("not checked: {}", kernel.unchecked_opcodes.join(", ")));
+            }
+            Ok(Arc::new(kernel))
+        };
+        self.analysed.get_or_init(analyse).as_ref()
+    }
+
+    /// From the driver, so it is also known with no PTX. Empty before CUDA 12.4.
+    pub fn layout(&self) -> &Layout {
+        self.layout.get_or_init(|| {
+            let parameters: Vec<_> = (0..).map_while(|index| driver::parameter(self.function, index).ok()).collect();
+            let end = parameters.last().map_or(0, |(offset, size)| offset + size);
+            let offsets = parameters.iter().map(|parameter| parameter.0).chain([end]).collect();
+            Layout { offsets, sizes: parameters.iter().map(|parameter| parameter.1 as usize).collect() }
+        })
+    }
+
+    fn is_news(&self, tier: Counter) -> bool {
+        let bit = 1 << tier as u8;
+        self.announced.load(Relaxed) & bit == 0 && self.announced.fetch_or(bit, Relaxed) & bit == 0
+    }
+
+    pub fn announce_watched(&self, session: &Session, why: &WhyWatched) {
+        if self.is_news(Counter::Watched) {
+            session.reporter.gap(Some(&self.name), format!("only watched: {why}"));
+            if *why != WhyWatched::VendorLibrary {
+                session.buffers.distrust_heap();
+            }
+            if session.settings.verbose {
+                reporter::say(&format!("watched {}: {why}", demangle(&self.name)));
+            }
+        }
+    }
+
+    /// For `--verbose`.
+    pub fn announce(&self, kernel: &Kernel, plan: &Plan, tier: Counter) {
+        if !self.is_news(tier) {
+            return;
+        }
+        let (name, unproved) = (demangle(&self.name), &plan.verdict.unproved);
+        reporter::say(&match unproved.ones().next() {
+            None if tier == Counter::Proved => format!("proved {name}"),
+            None => format!("checked {name}: it uses the device heap"),
+            Some(site) => {
+                let place =
+                    kernel.place(site, 0).map(|place| format!(" at {}:{}", place.file, place.line)).unwrap_or_default();
+                let (count, all, first) = (unproved.count_ones(..), kernel.sites.len(), &kernel.sites[site]);
+                format!("checked {name}: {count} of {all} accesses are unproved, first the {}{place}", first.direction)
+            }
+        });
+    }
+}
+
+impl Session {
+    pub fn loaded(&self, context: &Context, handle: Handle) -> Option<Arc<Loaded>> {
+        let known = context.kernels.lock().get(&handle).cloned();
+        known.or_else(|| {
+            let _relaxed = driver::RelaxedCapture::enter();
+            let found = Arc::new(Loaded::find(self, context, handle)?);
+            Some(Arc::clone(context.kernels.lock().entry(handle).or_insert(found)))
+        })
+    }
+}
+
+/// What lets a repeated launch go by with no lock and no lookup.
+pub struct Memo {
+    pub loaded: Arc<Loaded>,
+    pub limits: KernelLimits,
+    pub planner: Planner,
+    pub variant: Option<Arc<Variant>>,
+    revision: u64,
+}
+
+#[derive(Default)]
+pub struct ThreadState {
+    memos: FxHashMap<(u64, Handle), Memo>,
+    pub shared: Scratch,
+    revision: u64,
+}
+
+/// The part of a thread's state that all kernels use.
+#[derive(Default)]
+pub struct Scratch {
+    pub workspace: Workspace,
+    pub lanes: FxHashMap<(u64, Handle), &'static Lane>,
+    pub seen_pointers: super::zones::SeenPointers,
+}
+
+thread_local! {
+    static STATE: RefCell<ThreadState> = RefCell::default();
+}
+
+/// Static destructors launch after the thread's storage is gone, and get a fresh state each time.
+pub fn with_thread_state<T>(work: impl Fn(&mut ThreadState) -> T) -> T {
+    let remembered = STATE.try_with(|state| state.try_borrow_mut().ok().map(|mut state| work(&mut state)));
+    remembered.ok().flatten().unwrap_or_else(|| work(&mut ThreadState::default()))
+}
+
+impl Memo {
+    pub fn new(session: &Session, loaded: Arc<Loaded>) -> Option<Self> {
+        let revision = session.revision.load(Relaxed);
+        Some(Self { limits: loaded.limits().ok()?, loaded, planner: Planner::default(), variant: None, revision })
+    }
+
+    pub fn kernel(&mut self, session: &Session) -> Result<Arc<Kernel>, WhyWatched> {
+        self.loaded.kernel(session).cloned().map_err(Clone::clone)
+    }
+}
+
+impl ThreadState {
+    pub fn memo(&mut self, session: &Session, context: &Context, handle: Handle) -> Option<(&mut Memo, &mut Scratch)> {
+        let (key, revision) = ((context.id, handle), session.revision.load(Relaxed));
+        if std::mem::replace(&mut self.revision, revision) != revision {
+            self.memos.retain(|_, memo| !memo.loaded.variants.lock().is_unloaded);
+        }
+        let memo = match self.memos.entry(key) {
+            std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
+            std::collections::hash_map::Entry::Vacant(new) => {
+                new.insert(Memo::new(session, session.loaded(context, handle)?)?)
+            }
+        };
+        if std::mem::replace(&mut memo.revision, revision) != revision {
+            (memo.limits, memo.variant) = (memo.loaded.limits().ok()?, None);
+        }
+        Some((memo, &mut self.shared))
+    }
+}
+
+impl Scratch {
+    pub fn lane(
+        &mut self,
+        session: &'static Session,
+        context: &'static Context,
+        stream: Handle,
+    ) -> driver::Result<&'static Lane> {
+        if let Some(lane) = self.lanes.get(&(context.id, stream)) {
+            return Ok(lane);
+        }
+        let lane = context.device(session)?.lane(stream);
+        self.lanes.insert((context.id, stream), lane);
+        Ok(lane)
+    }
+}

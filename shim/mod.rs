@@ -1,0 +1,25 @@
+//! The preloaded library. `unsafe` is confined to `api`, `driver`, `ffi`, `interpose`, `os` and `unwind`.
+
+mod api;
+mod blame;
+mod buffers;
+mod context;
+mod device;
+mod dispatch;
+mod driver;
+mod exit;
+mod failures;
+mod faults;
+mod ffi;
+mod history;
+mod hooks;
+mod interpose;
+mod kernels;
+mod modules;
+mod os;
+mod reporter;
+mod session;
+mod symbols;
+mod unwind;
+mod variants;
+mod zones;

@@ -1,0 +1,168 @@
+//! Finds overruns by kernels that have no PTX: red zones get a pattern before such a launch, and are read after it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::context::Context;
+use super::device::Lane;
+use super::driver;
+use super::history::Record;
+use super::session::Session;
+use crate::memory::{Buffer, Entry, Kind};
+
+const PATTERN: u8 = 0xA5;
+/// Scans may always take this long in all, and beyond it one part in `TIME_SHARE` of the run.
+const FREE_TIME: Duration = Duration::from_millis(2);
+const TIME_SHARE: u32 = 200;
+const MAX_SEEN: usize = 1 << 16;
+
+struct Zone {
+    buffer: Arc<Buffer>,
+    context: &'static Context,
+    /// The first launch that may have damaged it since it was last read.
+    exposed_since: Option<u64>,
+}
+
+#[derive(Default)]
+struct Armed {
+    /// By the buffer's start.
+    zones: FxHashMap<u64, Zone>,
+    exposed: Vec<u64>,
+    spent: Duration,
+    started: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Zones {
+    armed: Mutex<Armed>,
+    is_due: AtomicBool,
+    scans: AtomicU64,
+}
+
+/// The words that one thread has already exposed, which saves it the lock.
+#[derive(Default)]
+pub struct SeenPointers {
+    words: FxHashSet<u64>,
+    /// The scan count and the buffers' epoch for which they were.
+    valid_for: (u64, u64),
+}
+
+impl Zones {
+    pub fn is_due(&self) -> bool {
+        self.is_due.load(Relaxed)
+    }
+}
+
+impl Session {
+    /// Before a watched launch: arms the zones on both sides of each buffer that its arguments point into.
+    pub fn expose_zones(&self, context: &'static Context, lane: &Lane, record: &Record, seen: &mut SeenPointers) {
+        let now = (self.zones.scans.load(Relaxed), self.buffers.epoch());
+        if std::mem::replace(&mut seen.valid_for, now) != now || seen.words.len() > MAX_SEEN {
+            seen.words.clear();
+        }
+        for &(_, word) in record.words.iter().filter(|&&(_, word)| word != 0 && seen.words.insert(word)) {
+            let beside = {
+                let memory = self.buffers.read();
+                let own = memory.find_held(word);
+                [own, own.and_then(|own| memory.find_held(own.buffer.start - 1))]
+                    .map(|entry| entry.map(|entry| Arc::clone(&entry.buffer)))
+            };
+            let has_zone = |buffer: &Arc<Buffer>| {
+                buffer.kind == Kind::Device && buffer.red_zone > 0 && buffer.context == context.id
+            };
+            beside
+                .into_iter()
+                .flatten()
+                .filter(has_zone)
+                .for_each(|buffer| self.expose(context, lane, buffer, record.number));
+        }
+    }
+
+    fn expose(&self, context: &'static Context, lane: &Lane, buffer: Arc<Buffer>, launch: u64) {
+        let (mut armed, start) = (self.zones.armed.lock(), buffer.start);
+        if armed.zones.get(&start).is_none_or(|zone| !Arc::ptr_eq(&zone.buffer, &buffer)) {
+            // Not on the launch's stream: that might get there after the buffer has been given back to the driver.
+            let Some(stream) = context.existing_device().map(|device| device.stream).filter(|_| lane.has_marker())
+            else {
+                return;
+            };
+            let _relaxed = driver::RelaxedCapture::enter();
+            if driver::fill(buffer.range().end, PATTERN, buffer.red_zone as usize, stream)
+                .and_then(|()| driver::finish_stream(stream))
+                .is_err()
+            {
+                return;
+            }
+            armed.zones.insert(start, Zone { buffer, context, exposed_since: None });
+        }
+        if let Some(zone) = armed.zones.get_mut(&start).filter(|zone| zone.exposed_since.is_none()) {
+            zone.exposed_since = Some(launch);
+            armed.exposed.push(start);
+            self.zones.is_due.store(true, Relaxed);
+        }
+    }
+
+    /// Call before the driver gets a buffer back, with the device idle.
+    pub fn retire_zone(&self, start: u64) {
+        if self.zones.scans.load(Relaxed) > 0 || self.zones.is_due() {
+            let zone = self.zones.armed.lock().zones.remove(&start);
+            zone.and_then(|zone| Some((zone.exposed_since?, zone))).inspect(|(since, zone)| self.scan(zone, *since));
+        }
+    }
+
+    /// Reads the exposed zones, if their launches are over and, unless `is_last_chance`, the time can be spared.
+    pub fn scan_zones(&self, is_last_chance: bool) {
+        let (mut armed, now) = (self.zones.armed.lock(), Instant::now());
+        let age = now - *armed.started.get_or_insert(now);
+        let is_busy = || {
+            self.contexts
+                .live()
+                .into_iter()
+                .filter_map(Context::existing_device)
+                .any(|device| device.lanes().iter().any(|lane| lane.is_busy()))
+        };
+        if !is_last_chance && (armed.spent > FREE_TIME + age / TIME_SHARE || is_busy()) {
+            return;
+        }
+        self.zones.is_due.store(false, Relaxed);
+        self.zones.scans.fetch_add(1, Relaxed);
+        for start in std::mem::take(&mut armed.exposed) {
+            if let Some(zone) = armed.zones.get_mut(&start)
+                && let Some(since) = zone.exposed_since.take()
+            {
+                self.scan(zone, since);
+            }
+        }
+        armed.spent += now.elapsed();
+    }
+
+    fn scan(&self, Zone { buffer, context, .. }: &Zone, since: u64) {
+        let Some(device) = context.existing_device().filter(|_| !context.has_ended()) else { return };
+        let (start, length, _relaxed) = (buffer.range().end, buffer.red_zone as usize, driver::RelaxedCapture::enter());
+        let Ok(bytes) = driver::inside(context.handle, || driver::download(start, length, device.stream)) else {
+            return;
+        };
+        let is_damaged = |byte: &u8| *byte != PATTERN;
+        let Some((first, last)) = bytes.iter().position(is_damaged).zip(bytes.iter().rposition(is_damaged)) else {
+            return;
+        };
+        // Damage that only touches the far end came from below the next buffer.
+        let next = self.buffers.read().find(buffer.limit()).cloned().filter(|_| first > length - 1 - last);
+        let victim = next.unwrap_or_else(|| Entry { buffer: Arc::clone(buffer), freed: None, is_released: false });
+        let was_given = |record: &Record| record.words.iter().any(|(_, word)| victim.buffer.range().contains(word));
+        let suspects = self.history.select(|record| record.number >= since && record.is_watched && was_given(record));
+        let launches: Vec<_> = suspects.iter().map(Record::launch).collect();
+        self.error(("zone", buffer.allocated.stack), |narrator| {
+            narrator.damaged_zone(&victim, start + first as u64..start + last as u64 + 1, &launches)
+        });
+        self.stop_unless_told_to_go_on();
+        _ = driver::inside(context.handle, || {
+            driver::fill(start, PATTERN, length, device.stream).and_then(|()| driver::finish_stream(device.stream))
+        });
+    }
+}

@@ -1,0 +1,56 @@
+//! `cuguard inspect`
+
+use std::fmt::Write;
+
+use cuguard::analysis::{Analysis, Coverage};
+use cuguard::finding::counted;
+use cuguard::instrument::room_for_pointers;
+use cuguard::report::text::inert;
+use cuguard::source::demangle;
+
+use super::input::Input;
+
+fn describe(Coverage { accesses, checked, against_own_buffer }: Coverage) -> String {
+    let share = |count: usize| {
+        if count == accesses { String::new() } else { format!(" ({:.1}%)", (1000 * count / accesses) as f32 / 10.0) }
+    };
+    let all = counted(accesses as u64, "access", "accesses");
+    format!(
+        "{all}: {checked} checked{}, {against_own_buffer} against their own buffer{}",
+        share(checked),
+        share(against_own_buffer)
+    )
+}
+
+pub fn run(input: &Input) -> anyhow::Result<()> {
+    let (mut text, mut total, mut checkable, mut watched) = (String::new(), Coverage::default(), 0, 0);
+    input.each_kernel(|name, program| {
+        _ = writeln!(text, "{}", inert(&demangle(name)));
+        match program.and_then(|program| Ok(room_for_pointers(&program).map(|_| program)?)) {
+            Ok(program) => {
+                let analysis = Analysis::of(&program);
+                _ = writeln!(
+                    text,
+                    "  can be checked ({}); {}",
+                    inert(&program.module.target),
+                    describe(analysis.coverage())
+                );
+                if let unchecked @ [_, ..] = &analysis.unchecked_opcodes(&program)[..] {
+                    _ = writeln!(text, "  not checked: {}", inert(&unchecked.join(", ")));
+                }
+                if analysis.sites.first().is_some_and(|_| analysis.sites.iter().all(|site| site.place.is_none())) {
+                    _ = writeln!(text, "  build with -lineinfo for source lines in reports");
+                }
+                total += analysis.coverage();
+                checkable += 1;
+            }
+            Err(why) => {
+                _ = writeln!(text, "  can only be watched: {}", inert(&why.to_string()));
+                watched += 1;
+            }
+        }
+    })?;
+    let kernels = counted(checkable + watched, "kernel", "kernels");
+    _ = writeln!(text, "{kernels}: {checkable} can be checked, {watched} only watched\n{}", describe(total));
+    super::print(text.as_bytes())
+}

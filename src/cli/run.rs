@@ -1,0 +1,100 @@
+//! `cuguard run`
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+
+use anyhow::{Context, Result};
+use clap::{ArgMatches, CommandFactory};
+use cuguard::settings::{FAILURE_STATUS, LOG_VARIABLE, Settings};
+use cuguard::tally::{self, Total};
+use object::read::elf::{ElfFile64, ProgramHeader};
+
+use super::{process, say, shim};
+
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    settings: Settings,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+pub fn run(Arguments { settings, command }: &Arguments, matches: &ArgMatches) -> Result<u8> {
+    let folder = tempfile::Builder::new().prefix("cuguard-").tempdir().context("cannot make a temporary folder")?;
+    let library = shim::in_cache().or_else(|error| {
+        say(format_args!("{error:#}; using a temporary copy"));
+        shim::unpack(&folder.path().join("library"))
+    })?;
+    let tallies = std::path::absolute(folder.path().join("tallies"))?;
+    std::fs::create_dir(&tallies)?;
+    // What the user preloads stays first, as AddressSanitizer demands.
+    let preload: Vec<_> =
+        std::env::var_os("LD_PRELOAD").into_iter().filter(|own| !own.is_empty()).chain([library.into()]).collect();
+    let mut child = Command::new(&command[0]);
+    child.args(&command[1..]).env("LD_PRELOAD", preload.join(OsStr::new(":"))).env(tally::FOLDER_VARIABLE, &tallies);
+    for flag in Settings::command().get_arguments() {
+        child.envs(flag.get_env().zip(matches.get_raw(flag.get_id().as_str()).and_then(Iterator::last)));
+    }
+    child.envs(settings.log.as_deref().map(start_log).transpose()?.map(|log| (LOG_VARIABLE, log)));
+    let status = match process::supervise(&mut child) {
+        Ok(status) => status,
+        Err(error) => {
+            say(format_args!("cannot run {}: {error}", command[0].display()));
+            return Ok(if error.kind() == std::io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE });
+        }
+    };
+    let total = tally::total(&tallies).context("cannot read the counts")?;
+    drop(folder);
+    Ok(conclude(settings, &command[0], status, &total))
+}
+
+/// Empties the log, and returns a path that still names it if the program changes its folder.
+fn start_log(log: &Path) -> Result<PathBuf> {
+    let start = || {
+        if !log.to_string_lossy().contains("%p") {
+            std::fs::File::create(log)?;
+        }
+        std::path::absolute(log)
+    };
+    start().with_context(|| format!("cannot write the log {}", log.display()))
+}
+
+fn conclude(settings: &Settings, program: &OsStr, status: ExitStatus, total: &Total) -> u8 {
+    match total.processes {
+        0 if let Some(why) = why_not_preloaded(program) => {
+            say(format_args!("nothing was checked: {} {why}", program.display()));
+            return FAILURE_STATUS;
+        }
+        0 => say("nothing was checked: the program made no CUDA call"),
+        _ => say(total.counts),
+    }
+    if let Some(status) = settings.exit_status(total.counts.errors, total.failures) {
+        return status;
+    }
+    status.signal().inspect(|&signal| process::die_by(signal));
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or_default() as u8
+}
+
+fn why_not_preloaded(program: &OsStr) -> Option<&'static str> {
+    let searched = std::env::var_os("PATH").filter(|_| !program.as_encoded_bytes().contains(&b'/')).unwrap_or_default();
+    let path = std::env::split_paths(&searched).map(|folder| folder.join(program)).find(|path| path.is_file())?;
+    let file = std::fs::File::open(path).ok()?;
+    let owner = file.metadata().ok()?;
+    if owner.mode() & 0o4000 != 0 && owner.uid() != rustix::process::getuid().as_raw() {
+        return Some("is setuid, so the loader ignores LD_PRELOAD");
+    }
+    let cache = object::ReadCache::new(file);
+    let elf = ElfFile64::<object::LittleEndian, _>::parse(&cache).ok()?;
+    let has_loader =
+        elf.elf_program_headers().iter().any(|header| header.p_type(elf.endian()) == object::elf::PT_INTERP);
+    (!has_loader && !program.to_string_lossy().contains("ld-linux"))
+        .then_some("is statically linked, so nothing can be preloaded into it")
+}

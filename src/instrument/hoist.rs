@@ -1,0 +1,206 @@
+//! Finds the accesses of an innermost loop whose whole range can be tested before it starts.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::emit::Emitter;
+use super::segments::Groups;
+use crate::analysis::FunctionFacts;
+use crate::analysis::affine::is_invariant;
+use crate::analysis::flow::LoopId;
+use crate::analysis::value::{Op, Relation, Value, ValueId, Values, sign_extend};
+use crate::program::{Effect, Line};
+
+/// All values are as of the loop's first iteration.
+pub(super) struct Hoist {
+    /// Nothing that the ranges rest on wraps around or is misaligned.
+    pub assumptions: Vec<ValueId>,
+    pub ranges: Vec<Swept>,
+    /// By position among the function's accesses.
+    pub covered: Vec<usize>,
+}
+
+/// Addresses that move evenly from `ends[0]` to `ends[1]`, so that all are inside if both ends are.
+pub(super) struct Swept {
+    pub root: ValueId,
+    pub ends: [ValueId; 2],
+    pub span: Range<i64>,
+}
+
+struct Planner<'h> {
+    facts: &'h FunctionFacts,
+    values: &'h mut Values,
+    id: LoopId,
+    /// The number of the last iteration, 64 bits wide and assumed below 2^31.
+    last: Option<ValueId>,
+    assumptions: Vec<ValueId>,
+    strides: FxHashMap<ValueId, Option<ValueId>>,
+}
+
+impl Emitter<'_, '_> {
+    /// Threads of one warp may take different copies, so nothing in the loop may need them together.
+    /// A loop marked `nounroll` is mostly the few iterations that unrolling left over.
+    fn can_copy(&self, id: LoopId) -> bool {
+        let flow = &self.facts.flow;
+        let can_copy = |line: usize| match &self.function.lines[line] {
+            Line::Instruction(instruction) => instruction.effect != Effect::Pinned,
+            Line::Pragma(pragma) => !pragma.contains("nounroll"),
+            Line::Label(_) => true,
+        };
+        let mut blocks = flow.loops[id].blocks.iter().map(|&block| &flow.blocks[block]);
+        flow.is_reducible && blocks.all(|block| block.innermost_loop == Some(id) && block.lines.clone().all(can_copy))
+    }
+
+    pub(super) fn plan_hoist(&mut self, id: LoopId) -> Option<Hoist> {
+        let (facts, mut groups) = (self.facts, Groups::default());
+        self.can_copy(id).then_some(())?;
+        for line in facts.flow.loops[id].blocks.iter().flat_map(|&block| facts.flow.blocks[block].lines.clone()) {
+            self.checked_at(line).for_each(|index| self.add_to_groups(&mut groups, index, None));
+        }
+        let values = &mut self.values;
+        let mut planner =
+            Planner { facts, values, id, last: None, assumptions: Vec::new(), strides: FxHashMap::default() };
+        planner.last = Some(planner.last_iteration()?);
+        let (mut ranges, mut covered) = (Vec::new(), Vec::new());
+        for group in groups.list {
+            let access = &facts.ssa.accesses[group.members[0]];
+            let root = facts.origins.of(access.address, access.space.into()).map(|origin| origin.root);
+            if let Some((root, span)) = root.filter(|&root| planner.has_fixed_bounds(root)).zip(group.span)
+                && let Some(ends) = planner.sweep(access.address, access.align)
+            {
+                ranges.push(Swept { root, ends, span });
+                covered.extend(group.members);
+            }
+        }
+        planner.assumptions.sort_unstable();
+        planner.assumptions.dedup();
+        (!ranges.is_empty()).then_some(Hoist { assumptions: planner.assumptions, ranges, covered })
+    }
+}
+
+impl Planner<'_> {
+    fn is_invariant(&self, value: ValueId) -> bool {
+        is_invariant(self.values, &self.facts.flow, self.id, value)
+    }
+
+    fn has_fixed_bounds(&self, root: ValueId) -> bool {
+        match self.values[root].value {
+            Value::Convert { address, .. } => {
+                self.facts.origins.root(address).is_some_and(|inner| self.has_fixed_bounds(inner))
+            }
+            _ => self.is_invariant(root),
+        }
+    }
+
+    /// Assumes that `value - low`, unsigned, is at most `count`.
+    fn assume_among(&mut self, value: ValueId, low: i64, count: i64) {
+        if self.values.as_constant(value).is_none_or(|value| !(low..=low + count).contains(&value)) {
+            let above = self.values.with_constant(Op::Sub, value, low);
+            let count = self.values.constant(count, self.values[value].bits);
+            self.assumptions.push(self.values.compare(Relation::AtMost(false), above, count));
+        }
+    }
+
+    /// From the test at the loop's end, whose counter must move by a constant towards a fixed limit.
+    fn last_iteration(&mut self) -> Option<ValueId> {
+        let flow = &self.facts.flow;
+        let &[latch] = &flow.loops[self.id].latches[..] else { return None };
+        let mut back = flow.blocks[latch].edges.iter().filter(|edge| flow.loop_contains(self.id, edge.to));
+        let truth = back.next().filter(|_| back.next().is_none())?.when?;
+        let (condition, truth) = self.values.without_not(self.facts.ssa.conditions[latch]?, truth);
+        let Value::Compare(relation, a, b) = self.values[condition].value else { return None };
+        let (relation, mut a, mut b) = relation.oriented(truth, a, b);
+        let bits = Some(self.values[a].bits).filter(|&bits| bits >= 32)?;
+        let [a_pace, b_pace] = [a, b].map(|side| self.stride(side).and_then(|stride| self.values.as_constant(stride)));
+        let mut pace = a_pace?.checked_sub(b_pace?).filter(|pace| (1..1 << 30).contains(&pace.unsigned_abs()))?;
+        if relation == Relation::NotEqual && pace < 0 {
+            (a, b, pace) = (b, a, -pace);
+        }
+        let distance = self.values.binary(Op::Sub, b, a);
+        let last = match relation {
+            Relation::NotEqual => {
+                let left_over = self.values.with_constant(Op::Rem(false), distance, pace);
+                self.assume_among(left_over, 0, 0);
+                self.values.with_constant(Op::Div(false), distance, pace)
+            }
+            Relation::Less(signed) | Relation::AtMost(signed) if pace > 0 && (a_pace? == 0 || b_pace? == 0) => {
+                // The counter must not wrap in the step that takes it past the limit.
+                let lowest = if signed { sign_extend(1 << (bits - 1), bits) } else { 0 };
+                let [floor, ceiling] = [lowest.wrapping_add(pace), lowest.wrapping_sub(1 + pace)]
+                    .map(|end| self.values.constant(end, bits));
+                let (small, large) = if b_pace? == 0 { (b, ceiling) } else { (floor, a) };
+                self.assumptions.push(self.values.compare(Relation::AtMost(signed), small, large));
+                let room = self.values.with_constant(Op::Sub, distance, (relation == Relation::Less(signed)).into());
+                let steps = self.values.with_constant(Op::Div(false), room, pace);
+                let (goes_on, more, none) = (
+                    self.values.compare(relation, a, b),
+                    self.values.with_constant(Op::Add, steps, 1),
+                    self.values.constant(0, bits),
+                );
+                self.values.select(goes_on, more, none)
+            }
+            _ => return None,
+        };
+        self.assume_among(last, 0, i32::MAX.into());
+        Some(self.values.resize(last, 64, false))
+    }
+
+    /// How far a value with this stride moves in all, 64 bits wide.
+    fn travel(&mut self, stride: ValueId) -> Option<ValueId> {
+        let stride = self.values.resize(stride, 64, true);
+        Some(self.values.binary(Op::Mul, self.last?, stride))
+    }
+
+    fn sweep(&mut self, address: ValueId, align: u32) -> Option<[ValueId; 2]> {
+        let stride = self.stride(address)?;
+        let (travel, bits) = (self.travel(stride)?, self.values[address].bits);
+        // Neither the product nor the last address may wrap.
+        self.assume_among(if bits == 64 { stride } else { travel }, -(1 << 30), 1 << 31);
+        let either = self.values.binary(Op::Or, address, stride);
+        let phase = self.values.with_constant(Op::And, either, i64::from(align - 1));
+        self.assume_among(phase, 0, 0);
+        let travel = self.values.resize(travel, bits, true);
+        Some([address, self.values.binary(Op::Add, address, travel)])
+    }
+
+    /// What each iteration adds to the value, modulo its width.
+    fn stride(&mut self, id: ValueId) -> Option<ValueId> {
+        if let Some(&known) = self.strides.get(&id) {
+            return known;
+        }
+        let stride = self.work_out_stride(id);
+        // Before the trip count is known, an extension fails only for now.
+        self.strides.extend(self.last.map(|_| (id, stride)));
+        stride
+    }
+
+    fn work_out_stride(&mut self, id: ValueId) -> Option<ValueId> {
+        let node = self.values[id];
+        match node.value {
+            _ if self.is_invariant(id) => Some(self.values.constant(0, node.bits)),
+            _ if self.last.is_none() && node.depth > 12 => None,
+            Value::Phi(phi) => self.facts.steps[phi],
+            Value::Binary(op @ (Op::Add | Op::Sub), a, b) => {
+                let (a, b) = (self.stride(a)?, self.stride(b)?);
+                Some(self.values.binary(op, a, b))
+            }
+            Value::Binary(Op::Mul, a, b) => {
+                let (moving, fixed) = if self.is_invariant(a) { (b, a) } else { (a, b) };
+                let stride = self.stride(moving).filter(|_| self.is_invariant(fixed))?;
+                Some(self.values.binary(Op::Mul, stride, fixed))
+            }
+            Value::Truncate(wide) => self.stride(wide).map(|stride| self.values.resize(stride, node.bits, true)),
+            Value::Convert { address, .. } => self.stride(address),
+            // The extension moves evenly as long as the narrow value's last is still in its type.
+            Value::Extend { signed, value } if self.values[value].bits == 32 && node.bits == 64 => {
+                let stride = self.stride(value)?;
+                let travel = self.travel(stride)?;
+                let last = self.values.binary(Op::Add, id, travel);
+                self.assume_among(last, if signed { i32::MIN.into() } else { 0 }, u32::MAX.into());
+                Some(self.values.resize(stride, 64, true))
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! Rewrites a kernel with checks on the given sites.
+//!
+//! A check never branches on its own. Loads are predicated, and one branch ends a run of them; if any check of the
+//! run failed, an exact copy repeats it and asks the slow path about each access. Innermost loops get a second copy
+//! without the checks that one test of their whole range makes needless.
+
+pub mod abi;
+mod bounds;
+mod checks;
+mod emit;
+mod hoist;
+mod print;
+mod segments;
+mod values;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use self::abi::{ARGUMENT_HEADER_WORDS, CONSTANTS, Constants, HITS, WORDS_PER_POINTER};
+use self::emit::Emitter;
+use crate::analysis::{Analysis, SiteSet};
+use crate::program::{Program, Symbol, SymbolId, SymbolKind, Unsupported};
+use crate::ptx::{Declaration, Space};
+
+/// The oldest PTX in which all that checks use exists.
+const MIN_VERSION: (u32, u32) = (6, 0);
+/// Each builtin that a rewritten kernel calls through cuguard's own function.
+const STAND_INS: [(&str, &str); 2] =
+    [("malloc", include_str!("../../kernels/malloc.ptx")), ("free", include_str!("../../kernels/free.ptx"))];
+
+/// What all the functions of one rewritten kernel share.
+struct Unit<'u, 'a> {
+    program: &'u Program<'a>,
+    analysis: &'u Analysis,
+    checked: &'u SiteSet,
+    /// Sorted.
+    variables: Vec<SymbolId>,
+    first_constant: usize,
+    first_site: usize,
+    passed_pointers: usize,
+}
+
+/// Where each parameter starts, and last where they end.
+pub fn parameter_offsets(parameters: &[Declaration]) -> Vec<u64> {
+    let mut end = 0u64;
+    let mut place = |parameter: &Declaration| {
+        let start = end.next_multiple_of(parameter.align);
+        end = start + parameter.size.unwrap_or(0);
+        start
+    };
+    let mut offsets: Vec<_> = parameters.iter().map(&mut place).collect();
+    offsets.push(end);
+    offsets
+}
+
+/// Heap blocks only have bounds if every kernel that makes or frees one is rewritten.
+pub fn uses_heap(program: &Program) -> bool {
+    program.symbols.iter().any(|symbol| stand_in(symbol).is_some())
+}
+
+fn stand_in(symbol: &Symbol) -> Option<&'static str> {
+    let found =
+        STAND_INS.iter().find(|(name, _)| matches!(symbol.kind, SymbolKind::Builtin(_)) && symbol.name == *name);
+    found.map(|(_, source)| *source)
+}
+
+/// Strings and tables that the compiler made are read-only, so a copy serves.
+fn is_shared_with_original(variable: &Declaration) -> bool {
+    let is_generated = ["$str", "__cudart_", "__unnamed_", "__const_$", "__const.", "__PRETTY_", "__func__"];
+    let is_copied =
+        is_generated.iter().any(|prefix| variable.name.starts_with(prefix)) && !variable.suffix.contains('(');
+    variable.space == Space::Const || (variable.space == Space::Global && !is_copied)
+}
+
+/// How many pointers' bounds fit beside the kernel's own parameters, if cuguard's header does.
+pub fn room_for_pointers(program: &Program) -> Result<usize, Unsupported> {
+    let limit: u64 = if program.version >= (8, 1) && program.module.architecture() >= 70 { 32764 } else { 4096 };
+    let used = parameter_offsets(&program.functions[0].text.parameters).pop().unwrap_or(0).next_multiple_of(8);
+    let words = (limit.saturating_sub(used) / 8) as usize;
+    Ok(words.checked_sub(ARGUMENT_HEADER_WORDS).ok_or(Unsupported::ParametersFull)? / WORDS_PER_POINTER)
+}
+
+/// A module of rewritten kernels, whose symbols must have distinct names. Sites and variables are numbered through.
+#[derive(Default)]
+pub struct Rewritten {
+    version: (u32, u32),
+    /// The architecture and its name.
+    target: (u32, String),
+    /// The driver's functions, with any stand-ins, by name.
+    builtins: BTreeMap<String, String>,
+    kernels: String,
+    sites: usize,
+    /// The original module's variables, whose addresses the rewritten one takes from its constants.
+    pub variables: Vec<String>,
+    /// How many of the last kernel's pointer parameters have their bounds passed.
+    pub passed_pointers: usize,
+    /// Whether it searches the table of buffers even when no pointer has leeway.
+    pub looks_up: bool,
+}
+
+impl Rewritten {
+    pub fn add(&mut self, program: &Program, analysis: &Analysis, checked: &SiteSet) -> Result<(), Unsupported> {
+        let is_shared = |&symbol: &SymbolId| program.symbols[symbol].variable().is_some_and(is_shared_with_original);
+        let unit = Unit {
+            program,
+            analysis,
+            checked,
+            variables: (0..program.symbols.len()).filter(is_shared).collect(),
+            first_constant: Constants::WORDS + self.variables.len(),
+            first_site: self.sites,
+            passed_pointers: analysis.pointer_parameters[0].len().min(room_for_pointers(program)?),
+        };
+        let mut ptx = unit.declarations();
+        for index in (0..program.functions.len()).rev() {
+            _ = writeln!(ptx, "\n{}", unit.head(index));
+            self.looks_up |= Emitter::new(&unit, index).run(&mut ptx)?;
+        }
+        self.kernels += &ptx;
+        for symbol in &program.symbols {
+            if let SymbolKind::Builtin(head) = symbol.kind {
+                self.builtins
+                    .insert(symbol.name.to_string(), format!("{head}\n{}", stand_in(symbol).unwrap_or_default()));
+            }
+        }
+        let variables = unit.variables.iter().filter_map(|&symbol| program.symbols[symbol].variable());
+        self.variables.extend(variables.map(|variable| variable.name.into()));
+        self.version = self.version.max(program.version);
+        self.target =
+            std::mem::take(&mut self.target).max((program.module.architecture(), program.module.target.clone()));
+        (self.sites, self.passed_pointers) = (self.sites + analysis.sites.len(), unit.passed_pointers);
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.kernels.is_empty()
+    }
+
+    pub fn ptx(&self) -> String {
+        let ((major, minor), (architecture, target)) = (self.version.max(MIN_VERSION), &self.target);
+        let mut ptx = format!(".version {major}.{minor}\n.target {target}\n.address_size 64\n\n");
+        _ = writeln!(ptx, ".visible .const .align 8 .u64 {CONSTANTS}[{}];", Constants::WORDS + self.variables.len());
+        _ = writeln!(ptx, ".visible .global .align 8 .u64 {HITS}[{}];\n", self.sites.max(1));
+        let runtime =
+            [include_str!("../../kernels/runtime.ptx")].into_iter().chain(self.builtins.values().map(String::as_str));
+        ptx.extend(runtime.map(|source| abi::runtime(source, *architecture)));
+        ptx + "\n" + &self.kernels
+    }
+}
+
+impl Unit<'_, '_> {
+    fn declarations(&self) -> String {
+        let (symbols, mut ptx) = (&self.program.symbols, String::new());
+        // In source order, shared variables get the layout, and so the lucky alignments, that they had.
+        let mut variables: Vec<_> =
+            (0..symbols.len()).filter(|&id| matches!(symbols[id].kind, SymbolKind::ModuleVariable(_))).collect();
+        variables.sort_by_key(|&id| symbols[id].variable().map(|variable| variable.name.as_ptr()));
+        variables.into_iter().for_each(|id| self.declare(id, &mut ptx));
+        (1..self.program.functions.len()).for_each(|index| _ = writeln!(ptx, "{};", self.head(index)));
+        ptx
+    }
+
+    fn declare(&self, symbol: SymbolId, ptx: &mut String) {
+        let Symbol { name, kind } = &self.program.symbols[symbol];
+        if let (SymbolKind::ModuleVariable(declared) | SymbolKind::Local(declared), None) =
+            (kind, self.constant_of(symbol))
+        {
+            _ = writeln!(ptx, "{} {name}{};", declared.prefix, declared.suffix);
+        }
+    }
+
+    /// Where among the constants a variable's address is, if it lives in the original module.
+    fn constant_of(&self, symbol: SymbolId) -> Option<usize> {
+        self.variables.binary_search(&symbol).ok().map(|position| 8 * (self.first_constant + position))
+    }
+
+    /// The function's head, with cuguard's parameters after its own.
+    fn head(&self, index: usize) -> String {
+        let function = &self.program.functions[index];
+        let list = |declared: &[Declaration]| -> Vec<String> {
+            declared.iter().map(|each| format!("{} {}{}", each.prefix, each.name, each.suffix)).collect()
+        };
+        let mut parameters = list(&function.text.parameters);
+        let kind = if index == 0 {
+            let words = ARGUMENT_HEADER_WORDS + WORDS_PER_POINTER * self.passed_pointers;
+            parameters.push(format!(".param .align 8 .b8 __cuguard_arguments[{}]", 8 * words));
+            ".visible .entry".into()
+        } else {
+            parameters.push(".reg .b64 %cg_launch, .reg .b64 %cg_table".into());
+            let pointers = 0..self.analysis.pointer_parameters[index].len();
+            parameters.extend(
+                pointers.map(|n| format!(".reg .b64 %cg_low{n}, .reg .b64 %cg_high{n}, .reg .b32 %cg_leeway{n}")),
+            );
+            match &function.text.returns[..] {
+                [] => ".func".into(),
+                returns => format!(".func ({})", list(returns).join(", ")),
+            }
+        };
+        let name = &self.program.symbols[function.symbol].name;
+        format!("{kind} {name}(\n\t{}\n) {}", parameters.join(",\n\t"), function.text.directives)
+    }
+}

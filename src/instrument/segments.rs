@@ -1,0 +1,150 @@
+//! Plans a run of instructions that shares one branch to the slow path, and merges its neighbouring accesses.
+
+use std::ops::Range;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::emit::Emitter;
+use crate::analysis::Guarded;
+use crate::analysis::access::Access;
+use crate::analysis::affine::Terms;
+use crate::analysis::origin::{Origin, Window};
+use crate::analysis::value::ValueId;
+use crate::program::{Effect, Instruction, Register};
+
+/// Further apart than this, merged offsets could overflow a 32-bit comparison.
+const MAX_SPREAD: i64 = 1 << 28;
+
+/// Accesses a constant distance apart, which one comparison covers.
+#[derive(Clone, Debug)]
+pub(super) struct Group {
+    /// By position among the function's accesses.
+    pub members: Vec<usize>,
+    /// The bytes touched, from the first member's address; `None` if its size is only known at run time.
+    pub span: Option<Range<i64>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    terms: Terms,
+    origin: Option<Origin>,
+    guard: Option<ValueId>,
+    /// Alignment, and the offset's remainder by it.
+    phase: (u32, i64),
+}
+
+#[derive(Default)]
+pub(super) struct Groups {
+    pub list: Vec<Group>,
+    by_key: FxHashMap<Key, usize>,
+}
+
+pub(super) struct Segment {
+    pub lines: Range<usize>,
+    /// Lines before this only load and compute, so they can run ahead of the verdict and be repeated after it.
+    pub commit: usize,
+    pub groups: Vec<Group>,
+    /// Registers whose value at the start is needed to repeat those lines.
+    pub saved: Vec<Register>,
+}
+
+impl Emitter<'_, '_> {
+    fn key(&self, access: &Access, guard: Option<ValueId>) -> Option<Key> {
+        self.values.as_constant(access.size)?;
+        let (form, origin) =
+            (&self.facts.forms[access.address], self.facts.origins.of(access.address, access.space.into()));
+        Some(Key {
+            terms: form.terms.clone(),
+            origin,
+            guard,
+            phase: (access.align, form.constant & i64::from(access.align - 1)),
+        })
+    }
+
+    /// The group that could take the access, and the access's distance from its first member.
+    fn group_for(&self, groups: &Groups, index: usize, guard: Option<ValueId>) -> Option<(usize, i64)> {
+        let (accesses, forms) = (&self.facts.ssa.accesses, &self.facts.forms);
+        let group = *groups.by_key.get(&self.key(&accesses[index], guard)?)?;
+        let (access, first) = (&accesses[index], &accesses[groups.list[group].members[0]]);
+        let distance = forms[access.address].constant.checked_sub(forms[first.address].constant)?;
+        let is_near = (-MAX_SPREAD..MAX_SPREAD).contains(&distance);
+        (is_near && Window::from(access.space) == first.space.into()).then_some((group, distance))
+    }
+
+    /// Only accesses with the same `guard` are merged.
+    pub(super) fn add_to_groups(&self, groups: &mut Groups, index: usize, guard: Option<ValueId>) {
+        let access = &self.facts.ssa.accesses[index];
+        let size = self.values.as_constant(access.size).filter(|size| (1..MAX_SPREAD).contains(size));
+        match self.group_for(groups, index, guard).zip(size) {
+            Some(((group, distance), size)) if let Group { members, span: Some(span) } = &mut groups.list[group] => {
+                *span = span.start.min(distance)..span.end.max(distance + size);
+                members.push(index);
+            }
+            _ => {
+                groups
+                    .by_key
+                    .extend(self.key(access, guard).filter(|_| size.is_some()).map(|key| (key, groups.list.len())));
+                groups.list.push(Group { members: vec![index], span: size.map(|size| 0..size) });
+            }
+        }
+    }
+
+    /// Whether the instruction may run on values that a failed check left wrong.
+    fn is_speculable(&self, line: usize, instruction: &Instruction) -> bool {
+        let mut can_save = matches!(instruction.effect, Effect::Pure | Effect::Load);
+        instruction.for_each_written(|register| {
+            let declared = &self.function.registers[register].declaration;
+            can_save &= !declared.is_vector && !matches!(declared.bits(), 8 | 128);
+        });
+        let is_unbounded =
+            |index: usize| self.unit.analysis.sites[self.facts.first_site + index].guarded == Guarded::Nothing;
+        let is_known_load = || self.accesses_at(line).len() == 1 || instruction.parameter_slot().is_some();
+        can_save
+            && (instruction.effect == Effect::Pure || (is_known_load() && !self.accesses_at(line).any(is_unbounded)))
+    }
+
+    /// The segment that begins with the checked access at `start`, in a block that ends at `end`.
+    pub(super) fn plan_segment(&self, start: usize, end: usize) -> Segment {
+        let accesses = &self.facts.ssa.accesses;
+        let (mut groups, mut commit, mut last) = (Groups::default(), None, start);
+        for (line, instruction) in self.function.instructions(start..end) {
+            let is_new = |&index: &usize| self.group_for(&groups, index, accesses[index].guard).is_none();
+            let mut new = self.checked_at(line).filter(is_new).map(|index| &accesses[index]).peekable();
+            let needs_new_check = new.peek().is_some();
+            // A lookup branches, and must not see a wrong address.
+            let needs_lookup =
+                line > start && new.any(|each| self.facts.origins.of(each.address, each.space.into()).is_none());
+            if matches!(instruction.effect, Effect::Branch | Effect::Pinned)
+                || needs_lookup
+                || (needs_new_check && commit.is_some())
+            {
+                break;
+            }
+            let is_checked = self.checked_at(line).next().is_some();
+            let is_speculable = commit.is_none() && self.is_speculable(line, instruction);
+            self.checked_at(line).for_each(|index| self.add_to_groups(&mut groups, index, accesses[index].guard));
+            if !is_speculable {
+                commit.get_or_insert(if is_checked { line } else { last + 1 });
+            }
+            if is_checked || (is_speculable && instruction.effect == Effect::Load) {
+                last = line;
+            }
+            if self.writes_at(line).iter().any(|&(_, _, value)| self.is_looked_up(value, line)) {
+                break;
+            }
+        }
+        let commit = commit.unwrap_or(last + 1);
+        Segment { lines: start..last + 1, commit, groups: groups.list, saved: self.clobbered_inputs(start..commit) }
+    }
+
+    fn clobbered_inputs(&self, lines: Range<usize>) -> Vec<Register> {
+        let (mut inputs, mut written, mut clobbered) = (FxHashSet::default(), FxHashSet::default(), Vec::new());
+        for (_, instruction) in self.function.instructions(lines) {
+            instruction.for_each_read(|register| _ = written.contains(&register) || inputs.insert(register));
+            instruction.for_each_written(|register| {
+                clobbered.extend((written.insert(register) && inputs.contains(&register)).then_some(register))
+            });
+        }
+        clobbered
+    }
+}

@@ -1,0 +1,119 @@
+//! One form for a value that comes from several paths.
+
+use num_integer::Integer;
+use smallvec::SmallVec;
+
+use super::Prover;
+use super::form::{Form, Interval};
+use super::solver::Scope;
+use crate::analysis::value::ValueId;
+
+/// Each candidate is tried against every path, so a wide switch only gets a range.
+const MAX_CANDIDATES: usize = 3;
+
+/// Each path's scope, with the value's form there.
+pub(super) type Paths = SmallVec<[(Scope, Form); 2]>;
+
+/// The integers in `range` that are a multiple of `stride` from its ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Lattice {
+    pub range: Interval,
+    pub stride: i128,
+}
+
+impl Lattice {
+    pub fn hull(self, other: Self) -> Self {
+        let stride = self.stride.gcd(&other.stride).gcd(&(self.range.low - other.range.low));
+        Self { range: self.range.hull(other.range), stride }
+    }
+}
+
+impl Prover<'_> {
+    pub(super) fn select(&mut self, condition: ValueId, yes: ValueId, no: ValueId) -> Option<Form> {
+        if let Some(truth) = self.decided(condition) {
+            return Some(self.form(if truth { yes } else { no }));
+        }
+        let (joint, mut paths) = (self.work.solver.scope(), Paths::new());
+        // Both are worked out here first, so that the unknowns in them outlive the two sides.
+        for (truth, form) in [(true, self.form(yes)), (false, self.form(no))] {
+            if self.assume(condition, truth) {
+                paths.push((self.work.solver.scope(), form));
+            }
+            self.work.solver.enter(joint);
+        }
+        self.merge(joint, &paths)
+    }
+
+    /// The value on each path, ready for [`Self::merge`]. Leaves the solver in the last path's scope.
+    pub(super) fn along(&mut self, paths: impl IntoIterator<Item = (Scope, ValueId)>) -> Paths {
+        let form = |(scope, value)| {
+            self.work.solver.enter(scope);
+            let form = self.form(value);
+            (scope, self.work.solver.simplified(form))
+        };
+        paths.into_iter().map(form).collect()
+    }
+
+    /// A form that holds in `joint` whichever path was taken. Leaves the solver in `joint`.
+    pub(super) fn merge(&mut self, joint: Scope, paths: &Paths) -> Option<Form> {
+        let merged = self.common_form(joint, paths).or_else(|| self.enclosing_form(joint, paths));
+        self.work.solver.enter(joint);
+        merged
+    }
+
+    /// Atoms from inside one path mean nothing on the others.
+    fn outlives(&self, form: &Form, joint: Scope) -> bool {
+        self.work.solver.home(form) <= joint
+    }
+
+    /// One path's form, if it is also right on the others, as after a loop that may run no times.
+    fn common_form(&mut self, joint: Scope, paths: &Paths) -> Option<Form> {
+        let mut candidates = paths.iter().map(|(_, form)| form).rev().take(MAX_CANDIDATES);
+        let fits_all = |candidate: &&Form| {
+            self.outlives(candidate, joint)
+                && paths.iter().all(|(scope, form)| match candidate.minus(form) {
+                    Some(difference) if difference.terms.is_empty() => difference.constant == 0,
+                    Some(difference) => {
+                        self.work.solver.enter(*scope);
+                        self.work.solver.within(&difference, Interval::new(0, 0))
+                    }
+                    None => false,
+                })
+        };
+        candidates.find(fits_all).cloned()
+    }
+
+    /// A new unknown over all paths' values, tied to the terms that they share.
+    fn enclosing_form(&mut self, joint: Scope, paths: &Paths) -> Option<Form> {
+        let mut shared = Form { constant: 0, terms: paths.first()?.1.terms.clone() };
+        shared.terms.retain(|&mut (atom, factor)| {
+            self.outlives(&Form::atom(atom), joint) && paths.iter().all(|(_, form)| form.coefficient(atom) == factor)
+        });
+        let whole = self.lattice(paths, &Form::default())?;
+        let beyond_shared = if shared.terms.is_empty() { None } else { self.lattice(paths, &shared) };
+        self.work.solver.enter(joint);
+        let merged = self.unknown_on(whole)?;
+        if let Some((Lattice { range, .. }, beyond)) = beyond_shared.zip(merged.minus(&shared)) {
+            self.define(&merged, [Some(beyond.negated().offset(range.high)), Some(beyond.offset(-range.low))]);
+        }
+        Some(merged)
+    }
+
+    /// What the paths' forms, less `base`, can be.
+    pub(super) fn lattice(&mut self, paths: &Paths, base: &Form) -> Option<Lattice> {
+        let mut all: Option<Lattice> = None;
+        for (scope, form) in paths {
+            self.work.solver.enter(*scope);
+            let form = form.minus(base)?;
+            let (range, stride) = (self.work.solver.range(&form), form.stride().into());
+            let own = Lattice { range: Interval::new(range.low, range.high.max(range.low)), stride };
+            all = Some(all.map_or(own, |all| all.hull(own)));
+        }
+        all
+    }
+
+    pub(super) fn unknown_on(&mut self, Lattice { range, stride }: Lattice) -> Option<Form> {
+        let steps = self.unknown(Interval::new(0, (range.high - range.low) / stride.max(1)), 0)?;
+        Some(steps.times(stride)?.offset(range.low))
+    }
+}

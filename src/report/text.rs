@@ -1,0 +1,85 @@
+//! Reports for a terminal.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::io::{BufRead, BufReader, IsTerminal, Read};
+
+use anstyle::{AnsiColor, Style};
+
+use super::Unchecked;
+use crate::finding::{Finding, Severity, counted};
+
+/// Templates make names of many thousand characters; the log keeps them whole.
+const MAX_TEXT_CHARS: usize = 600;
+const MAX_SOURCE_BYTES: u64 = 64 << 20;
+const KERNELS_SHOWN: usize = 3;
+
+pub fn wants_colour(stream: &impl IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+}
+
+/// The user's text, unable to move the cursor or forge a line, and with its middle left out if it is very long.
+pub fn inert(text: &str) -> String {
+    let omitted = MAX_TEXT_CHARS / 2..text.chars().count().saturating_sub(MAX_TEXT_CHARS / 2);
+    let mut shown = String::new();
+    for (position, character) in text.chars().enumerate() {
+        match character {
+            _ if omitted.contains(&position) => shown.push_str(if position == omitted.start { " ... " } else { "" }),
+            '\t' => shown.push_str("    "),
+            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => shown.extend(character.escape_unicode()),
+            _ if character.is_control() => shown.extend(character.escape_default()),
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
+
+pub fn source_line(file: &str, line: u32) -> Option<String> {
+    std::fs::metadata(file).ok().filter(std::fs::Metadata::is_file)?;
+    let mut lines = BufReader::new(std::fs::File::open(file).ok()?.take(MAX_SOURCE_BYTES)).split(b'\n');
+    let bytes = lines.nth(line.checked_sub(1)? as usize)?.ok()?;
+    Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim_end().into())
+}
+
+pub fn finding(finding: &Finding, colour: bool) -> String {
+    let style = |hue: AnsiColor| if colour { hue.on_default().bold() } else { Style::new() };
+    let (severity, head) = match finding.severity {
+        Severity::Error => ("error", style(AnsiColor::Red)),
+        Severity::Warning => ("warning", style(AnsiColor::Yellow)),
+    };
+    let (margin, number) = (style(AnsiColor::Blue), finding.line.map(|line| line.to_string()).unwrap_or_default());
+    let gutter = " ".repeat(number.len().max(2));
+    let mut text = format!("{head}{severity}[{}]{head:#}: {}\n", finding.kind, inert(&finding.message));
+    if let Some((file, line)) = finding.file.as_ref().zip(finding.line) {
+        _ = writeln!(text, "{gutter}{margin}-->{margin:#} {}:{line}", inert(file));
+        if let Some(source) = source_line(file, line) {
+            _ = writeln!(text, "{gutter} {margin}|{margin:#}\n{margin}{number:>2} |{margin:#} {}", inert(&source));
+        }
+    }
+    for note in &finding.notes {
+        _ = writeln!(text, "{gutter} {margin}={margin:#} {}: {}", inert(&note.label), inert(&note.text));
+    }
+    text
+}
+
+/// One line for each reason, with a few of the kernels that it applies to.
+pub fn gaps(unchecked: &[Unchecked]) -> String {
+    let mut by_reason = BTreeMap::<&str, Vec<&str>>::new();
+    unchecked.iter().for_each(|gap| by_reason.entry(&gap.reason).or_default().extend(gap.kernel.as_deref()));
+    let line = |(reason, kernels): (&str, Vec<&str>)| {
+        let mut names: Vec<_> = kernels.iter().take(KERNELS_SHOWN).map(|name| brief(name)).collect();
+        names.extend(
+            (kernels.len() > KERNELS_SHOWN)
+                .then(|| counted((kernels.len() - KERNELS_SHOWN) as u64, "more kernel", "more kernels")),
+        );
+        let subject = if names.is_empty() { String::new() } else { format!("{}: ", inert(&names.join(", "))) };
+        format!("cuguard: {subject}{}\n", inert(reason))
+    };
+    by_reason.into_iter().map(line).collect()
+}
+
+/// A demangled name without its return type, template arguments and parameters.
+pub fn brief(name: &str) -> String {
+    let name = name.strip_prefix("void ").unwrap_or(name).replace("(anonymous namespace)::", "");
+    name.split(['<', '(']).next().unwrap_or_default().into()
+}

@@ -1,0 +1,61 @@
+//! Tells the user's source files from those of the toolkit and the system, and makes symbol names readable.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Place {
+    pub file: String,
+    pub line: u32,
+}
+
+const TOOLKIT_HEADERS: &[&str] = &[
+    "c++/",
+    "cccl/",
+    "cooperative_groups",
+    "crt/",
+    "cub/",
+    "cuda/",
+    "cuda_awbarrier",
+    "cuda_bf16",
+    "cuda_fp",
+    "cuda_pipeline",
+    "cuda_runtime",
+    "device_atomic_functions",
+    "device_functions",
+    "mma.h",
+    "sm_",
+    "thrust/",
+    "vector_functions",
+];
+
+/// A report names the first frame outside these, since that is the line the user can change.
+pub fn is_system_header(path: &str) -> bool {
+    let in_toolkit = |(_, header): (&str, &str)| TOOLKIT_HEADERS.iter().any(|prefix| header.starts_with(prefix));
+    path.rsplit_once("/include/").is_some_and(in_toolkit)
+        || path.starts_with("/usr/include/")
+        || path.ends_with(".stub.c")
+        || path.ends_with("nvrtc_builtin_header.h")
+        || path.contains("/triton/language/")
+}
+
+pub fn demangle(name: &str) -> String {
+    let symbol = name.starts_with("_Z").then(|| cpp_demangle::Symbol::new(name).ok()).flatten();
+    symbol.and_then(|symbol| symbol.demangle().ok()).unwrap_or_else(|| name.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_users_include_folder_is_not_the_toolkits() {
+        assert!(is_system_header("/usr/local/cuda/bin/../targets/x86_64-linux/include/device_atomic_functions.hpp"));
+        assert!(!is_system_header("/home/me/cuda/include/kernels.cuh"));
+    }
+
+    #[test]
+    fn a_c_name_that_spells_a_type_stays_as_it_is() {
+        assert_eq!(demangle("f"), "f");
+        assert_eq!(demangle("_Z4fillPii"), "fill(int*, int)");
+    }
+}
