@@ -1,0 +1,248 @@
+//! The real shim, preloaded into real programs, over the fake driver.
+
+mod support;
+
+use support::fake::{WAYS_IN, over_fake_driver, run};
+use support::{cuguard, fixture, line_of, outcome, succeed};
+
+#[test]
+fn every_way_in_gives_each_launch_its_tier() {
+    for client in WAYS_IN {
+        let run = run(&format!("{client} tiers"));
+        let launches = run.trace.iter().map(|line| line.trim_start_matches("per-thread ")).collect::<Vec<_>>();
+        assert_eq!(
+            launches,
+            ["launch fill original", "launch fill rewritten", "launch scatter rewritten", "launch fill original"],
+            "{client}"
+        );
+        assert_eq!(run.trace[0].starts_with("per-thread"), client == "./by-proc-address");
+        assert_eq!((run.status, run.launches()), (Some(0), [1, 2, 1]), "{client}");
+        assert_eq!(run.stdout, "4000\n", "the red zone is hidden");
+        run.assert_says("cuguard: fill: only watched: it has machine code only; build with");
+        assert!(run.stderr.ends_with("cuguard: 0 errors; 4 launches: 1 proved, 2 checked, 1 watched\n"));
+    }
+}
+
+#[test]
+fn preloading_alone_does_all_that_run_does() {
+    let (library, folder) = (succeed(cuguard().arg("shim")), tempfile::tempdir().unwrap());
+    let mut client = std::process::Command::new("./by-dlsym");
+    over_fake_driver(&mut client)
+        .arg("frees")
+        .env("LD_PRELOAD", library.trim_end())
+        .env("CUGUARD_LOG", folder.path().join("%p.jsonl"));
+    let child = client.stdout(std::process::Stdio::piped()).stderr(std::process::Stdio::piped()).spawn().unwrap();
+    let log = folder.path().join(format!("{}.jsonl", child.id()));
+    let alone = support::Outcome::from(child.wait_with_output().unwrap()).with_log(&log);
+    assert_eq!((alone.status, alone.kinds().len(), &*alone.stdout), (Some(86), 3, "1\n0\n1\n1\n0\n"));
+    alone.assert_says("cuguard: 3 errors; 0 launches");
+}
+
+#[test]
+fn a_process_without_cuda_notices_nothing() {
+    let library = succeed(cuguard().arg("shim"));
+    let host =
+        outcome(over_fake_driver(&mut std::process::Command::new("./host")).env("LD_PRELOAD", library.trim_end()));
+    assert_eq!((&*host.stdout, &*host.stderr), ("driver absent\nnext is the first library's\n", ""));
+}
+
+#[test]
+fn no_proofs_checks_everything_and_verbose_says_why() {
+    assert_eq!(run("--no-proofs ./linked tiers").launches(), [0, 3, 1]);
+    let verbose = run("--verbose ./linked tiers");
+    verbose.assert_says("cuguard: proved fill\n");
+    verbose.assert_says("cuguard: checked scatter: 1 of 2 accesses are unproved, first the write at ");
+}
+
+#[test]
+fn a_proof_is_forgotten_when_its_buffer_is_freed() {
+    let run = run("./linked stale-proof");
+    assert_eq!(run.trace, ["launch fill original", "launch fill rewritten"]);
+    assert_eq!(run.stdout, "0\n", "the address is not handed out again");
+}
+
+#[test]
+fn a_counting_argument_is_proved_up_to_its_last_safe_value() {
+    let run = run("./linked counting");
+    assert_eq!(run.launches(), [1001, 9, 0]);
+    assert_eq!(run.trace.iter().position(|line| line.ends_with("rewritten")), Some(1001));
+}
+
+#[test]
+fn a_bad_access_stops_the_program_and_tells_the_whole_story() {
+    let run = run("./linked bad-access");
+    assert_eq!((run.status, &*run.stdout, run.kinds()), (Some(86), "before\n", vec!["out-of-bounds"]));
+    let (finding, source) = (run.errors()[0], fixture("fake/kernels.cu"));
+    assert_eq!((&finding["kernel"], &finding["line"]), (&"strays".into(), &line_of(&source, "the bad access").into()));
+    let masked = run.stderr.replace(&fixture("").display().to_string(), "");
+    insta::with_settings!({filters => vec![(r"client\.cpp:\d+", "client.cpp:N")]}, { insta::assert_snapshot!(masked) });
+}
+
+#[test]
+fn keep_going_carries_on_and_counts_every_bad_access() {
+    let run = run("--keep-going ./linked bad-access");
+    assert_eq!((run.status, &*run.stdout, run.kinds()), (Some(86), "before\nafter\n", vec!["out-of-bounds"]));
+    assert_eq!(run.log[1]["bad_accesses"], 3);
+}
+
+#[test]
+fn a_bad_launch_gets_the_drivers_code_and_a_report_at_its_line() {
+    let run = run("./linked bad-launches");
+    assert_eq!((run.status, &*run.stdout, run.kinds()), (Some(86), "1\n0\n0\n1\n1\n", vec!["invalid-launch"; 3]));
+    assert_eq!(run.errors()[0]["line"], line_of(&fixture("fake/client.cpp"), "return CU(cuLaunchKernel)"));
+    run.assert_says("grid.x is 0");
+    run.assert_says("block.x is 1025, and the device allows 1024");
+    run.assert_says("cudaFuncAttributeMaxDynamicSharedMemorySize, 60000");
+}
+
+#[test]
+fn an_old_card_has_its_own_limits() {
+    let run = run("FAKE_OLD_CARD=1 ./host bad-launches");
+    run.assert_says("grid.x is 70000, and the device allows 65535");
+    run.assert_says("block.x is 1024, and the device allows 512");
+    run.assert_says("make 60000, and the device allows 16384");
+}
+
+#[test]
+fn a_rewritten_kernel_follows_the_originals_opt_in() {
+    let run = run("./linked opt-in");
+    assert_eq!((run.status, &*run.stdout, run.launches()), (Some(0), "0\n", [0, 2, 0]));
+}
+
+#[test]
+fn a_million_launches_give_exact_counts_and_a_short_log() {
+    let run = run("./linked repeated");
+    assert_eq!((run.log.len(), run.launches(), &run.log[1]["errors"]), (2, [500_000, 0, 0], &500_000.into()));
+}
+
+#[test]
+fn bad_frees_are_told_apart() {
+    let run = run("./linked frees");
+    assert_eq!(run.kinds(), ["invalid-free", "double-free", "invalid-free"]);
+    run.assert_says("cuMemFree of a pointer 4 bytes into a 4000-byte buffer");
+    run.assert_says("= freed: by cuMemFree at scenario (client.cpp:");
+}
+
+#[test]
+fn bad_copies_never_reach_the_driver() {
+    let run = run("./linked copies");
+    assert_eq!(run.kinds(), ["invalid-copy", "use-after-free", "invalid-copy", "invalid-copy"]);
+    assert_eq!(
+        (&*run.stdout, &run.trace[..]),
+        ("0\n1\n1\n0\n1\n0\n1\n", &["copy 400", "fill 100", "copy 4 rows"].map(String::from)[..])
+    );
+    run.assert_says("cuMemcpyHtoD writes 401 bytes, reaching 1 byte past the end of a 400-byte buffer");
+}
+
+#[test]
+fn neither_quarantine_nor_red_zone_makes_an_allocation_fail() {
+    let run = run("./linked full-memory");
+    assert_eq!((run.status, &*run.stdout, run.log.len()), (Some(0), "1\n", 1));
+}
+
+#[test]
+fn a_null_pointer_is_traced_to_the_allocation_that_failed() {
+    let run = run("./linked unchecked-allocation");
+    assert_eq!((&run.log[0]["kind"], run.kinds()), (&"failed-call".into(), vec!["null-pointer"]));
+    run.assert_says("= cause: cuMemAlloc of 1099511627776 bytes failed earlier, at allocate (client.cpp:");
+}
+
+#[test]
+fn a_dead_context_is_blamed_on_its_launch_once() {
+    for client in ["./linked", "./host"] {
+        let run = run(&format!("{client} dead-context"));
+        assert_eq!((&*run.stdout, run.kinds(), run.log.len()), ("700\n700\n46\n", vec!["device-fault"], 3));
+        assert_eq!(run.errors()[0]["kernel"], "faults");
+        run.assert_says("launch 2 accessed an illegal address");
+        run.assert_says("= argument 1: 8 bytes into a 4000-byte buffer");
+        run.assert_says("= surfaced: as CUDA_ERROR_ILLEGAL_ADDRESS (700) from cuCtxSynchronize");
+        run.assert_says("= first failure: cuMemAlloc failed with CUDA_ERROR_OUT_OF_MEMORY");
+        run.assert_says("only a new process recovers");
+    }
+}
+
+#[test]
+fn a_display_timeout_that_surfaces_at_a_free_is_not_called_a_memory_bug() {
+    let run = run("FAKE_OLD_CARD=1 ./linked timeout");
+    assert_eq!(
+        (&*run.stdout, run.kinds(), &run.errors()[0]["kernel"]),
+        ("702\n", vec!["timeout"], &"times_out".into())
+    );
+    run.assert_says("was killed by the display watchdog");
+    run.assert_says("from cuMemFree");
+}
+
+#[test]
+fn the_watchdog_flag_reports_a_kernel_that_is_still_running() {
+    let slow = run("--watchdog 100ms ./linked slow");
+    assert_eq!((slow.status, slow.kinds(), &slow.errors()[0]["kernel"]), (Some(86), vec!["timeout"], &"hangs".into()));
+    assert_eq!(run("--watchdog 1h ./linked slow").status, Some(0));
+}
+
+#[test]
+fn an_overrun_with_no_ptx_shows_in_the_red_zone() {
+    let run = run("./linked red-zone");
+    assert_eq!((run.kinds(), &run.errors()[0]["kernel"]), (vec!["out-of-bounds"], &"overruns".into()));
+    run.assert_says("write of 12 bytes in all, 0 bytes past the end of a 4000-byte buffer");
+}
+
+#[test]
+fn a_graph_is_decided_again_after_each_update_and_free() {
+    let run = run("./linked graph");
+    let [proved, checked] = ["launch fill original", "launch fill rewritten"];
+    assert_eq!(run.trace, [proved, checked, proved, checked, checked, "destroy executable", "destroy graph"]);
+    assert_eq!((&*run.stdout, run.launches()), ("1\n", [2, 3, 0]));
+}
+
+#[test]
+fn a_reset_forgets_the_contexts_buffers() {
+    let run = run("--leak-check ./linked reset");
+    assert_eq!((run.status, &*run.stdout), (Some(0), "0\n"));
+}
+
+#[test]
+fn leaks_are_listed_only_on_request() {
+    let run = run("--leak-check ./linked tiers");
+    assert_eq!((run.status, run.kinds()), (Some(86), vec!["leak"]));
+    run.assert_says("4000 bytes in 1 buffer from cuMemAlloc never freed");
+}
+
+#[test]
+fn the_failure_of_a_call_with_no_hook_is_a_warning() {
+    let run = run("./by-proc-address unhooked-failure");
+    assert_eq!((run.status, &run.log[0]["severity"]), (Some(0), &"warning".into()));
+    run.assert_says("cuCtxSetLimit failed with CUDA_ERROR_INVALID_VALUE");
+}
+
+#[test]
+fn many_threads_allocate_launch_and_free_at_once() {
+    let run = run("./linked threads");
+    assert_eq!((run.status, run.launches()), (Some(0), [6400, 6400, 0]));
+}
+
+#[test]
+fn a_forked_child_leaves_the_summary_to_its_parent() {
+    let run = run("./linked fork");
+    assert_eq!((&*run.stdout, run.log.len()), ("3\n", 1));
+}
+
+#[test]
+fn a_killed_process_loses_no_finding() {
+    let run = run("./linked killed");
+    assert_eq!((run.status, run.kinds()), (Some(86), vec!["invalid-launch"]));
+    run.assert_says("cuguard: 1 error; 0 launches");
+}
+
+#[test]
+fn the_programs_own_status_stands_unless_there_is_an_error() {
+    assert_eq!(run("./linked unknown").status, Some(7));
+    assert_eq!(run("--error-exitcode 3 ./linked frees").status, Some(3));
+    assert_eq!(run("CUGUARD_ERROR_EXITCODE=0 ./linked frees").status, Some(0));
+}
+
+#[test]
+fn a_full_disk_costs_only_a_message() {
+    let full = outcome(over_fake_driver(&mut cuguard()).args(["run", "--log", "/dev/full", "./linked", "tiers"]));
+    assert_eq!((full.status, &*full.stdout), (Some(0), "4000\n"));
+    full.assert_says("cannot write to the log /dev/full");
+}
