@@ -64,15 +64,18 @@ impl BufferView for Seen<'_> {
         self.0.epoch()
     }
 
+    fn tracked(&self, pointer: u64) -> Option<Bounds> {
+        self.0.read().bounds(pointer)
+    }
+
     fn bounds(&self, pointer: u64) -> Bounds {
         let nothing = |leeway| Bounds { range: 0..0, leeway };
         if pointer < NULL_REACH {
             return nothing(Leeway::LiveBuffers);
         }
-        let tracked = self.0.read().bounds(pointer);
         // Memory from another process or API may be part of a larger whole that the driver describes piece by piece.
         let known = || driver::range_of(pointer).map(|range| Bounds { range, leeway: Leeway::Untracked });
-        tracked.or_else(known).unwrap_or_else(|| match os::classify(pointer) {
+        self.tracked(pointer).or_else(known).unwrap_or_else(|| match os::classify(pointer) {
             Foreign::Reserved => nothing(Leeway::Untracked),
             Foreign::Host if self.1.reaches_host_memory => nothing(Leeway::Untracked),
             Foreign::Host | Foreign::Unmapped => nothing(Leeway::LiveBuffers),

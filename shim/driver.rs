@@ -166,10 +166,9 @@ pub fn call_in_order<F: FnOnce() + Send + 'static>(stream: Handle, work: F) -> R
 }
 
 /// Compiles and loads PTX. The driver keeps what it compiles in its own disk cache. An error comes with its log.
-pub fn load_ptx(ptx: &str, max_registers: Option<u32>, optimise: bool) -> std::result::Result<Handle, String> {
+pub fn load_ptx(ptx: &str, optimise: bool) -> std::result::Result<Handle, String> {
     let (text, mut log) = (CString::new(ptx).map_err(|error| error.to_string())?, [0u8; 512]);
     let mut options = vec![(5u32, log.as_mut_ptr().expose_provenance()), (6, log.len() - 1)];
-    options.extend(max_registers.map(|count| (0, count as usize)));
     options.extend((!optimise).then_some((7, 0)));
     let (names, mut values): (Vec<_>, Vec<_>) = options.into_iter().unzip();
     let module = fetch(|out| {

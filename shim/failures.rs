@@ -22,7 +22,8 @@ pub struct Failures {
 /// Programs ask these questions expecting to be told no.
 fn is_routine(name: &str, status: Status) -> bool {
     // Shutting down, no code for this GPU, not found, not ready, and peer access already or not yet on.
-    matches!(status.0, 4 | 209 | 500 | 600 | 704 | 705)
+    status.asks_for_context()
+        || matches!(status.0, 4 | 209 | 500 | 600 | 704 | 705)
         || ["Get", "Query", "Occupancy", "IsCapturing", "ExecUpdate"].iter().any(|question| name.contains(question))
 }
 

@@ -11,7 +11,6 @@ use super::context::Context;
 use super::session::Session;
 use super::variants::Variant;
 use super::{driver, exit, os};
-use crate::analysis::Guarded;
 use crate::finding::{BadAccess, Finding, Narrator};
 use crate::instrument::abi::{self, Fault};
 
@@ -149,10 +148,7 @@ impl Session {
             return false;
         };
         let (kernel, record) = (&variant.kernel, self.history.find(fault.launch));
-        let argument = match kernel.sites.get(fault.site as usize).map(|site| &site.guarded) {
-            Some(Guarded::Argument(pointer)) => kernel.summary.pointers.iter().position(|each| each.0 == *pointer),
-            _ => None,
-        };
+        let argument = kernel.pointer_of(fault.site as usize);
         let hits = is_alive.then(|| read_word(context, variant.hits_address + 8 * u64::from(fault.site))).flatten();
         let access = BadAccess {
             fault,
@@ -165,8 +161,7 @@ impl Session {
         let Some(finding) = self.narrate(|narrator| narrator.bad_access(&access)) else { return false };
         // Unrolling makes many sites of one line.
         let line = finding.file.clone().zip(finding.line).ok_or(fault.site);
-        if self.reporter.is_news((&kernel.name, &line, finding.kind, kernel.sites[fault.site as usize].direction as u8))
-        {
+        if self.reporter.is_news((&kernel.name, &line, finding.kind)) {
             self.error((fault.module, fault.site), |_| finding);
         }
         true

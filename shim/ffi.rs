@@ -31,6 +31,11 @@ impl Status {
         if self.is_ok() { Ok(()) } else { Err(self) }
     }
 
+    /// The CUDA runtime makes its first call on each thread blindly, and sets a context up when told this.
+    pub fn asks_for_context(self) -> bool {
+        matches!(self.0, 3 | 201 | 709)
+    }
+
     /// The context is dead, and every later call fails the same way.
     pub fn is_sticky(self) -> bool {
         matches!(self.0, 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)

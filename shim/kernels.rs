@@ -53,6 +53,12 @@ impl Loaded {
             None if driver::function_attribute(handle, PTX_VERSION_ATTRIBUTE).is_ok() => handle,
             None => driver::function_of_kernel(handle).ok()?,
         };
+        // A captured launch's node names the function, though the program may never have asked for that.
+        session
+            .modules
+            .functions
+            .lock()
+            .extend(named.clone().map(|named| (function, Named { is_kernel: false, ..named })));
         let (name, source) = named.map(|named| (named.name, named.source)).unzip();
         Some(Self {
             name: name.or_else(|| driver::function_name(function).ok()).unwrap_or_else(|| "an unnamed kernel".into()),

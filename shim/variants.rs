@@ -7,10 +7,11 @@ use smallvec::SmallVec;
 use super::context::Context;
 use super::device::Lane;
 use super::driver::{self, RelaxedCapture};
-use super::ffi::{Handle, LaidOut, Ptr, RawArguments};
+use super::ffi::{Handle, LaidOut, Ptr, RawArguments, Status};
 use super::kernels::{Loaded, Memo};
 use super::session::Session;
-use crate::analysis::{Guarded, SiteSet};
+use crate::analysis::SiteSet;
+use crate::instrument::Policy;
 use crate::instrument::abi::{CONSTANTS, Constants, HITS, Leeway};
 use crate::kernel::{Kernel, WhyWatched};
 use crate::launch::{Plan, Shape};
@@ -21,6 +22,9 @@ const MAX_PARTIAL: usize = 3;
 /// Dynamic shared size, carve-out, required cluster shape, non-portable clusters, and cluster scheduling.
 const COPIED_ATTRIBUTES: [u32; 7] = [8, 9, 11, 12, 13, 14, 15];
 const REGISTERS_ATTRIBUTE: u32 = 4;
+/// Up to this many registers cost no occupancy on any GPU.
+const FREE_REGISTERS: u32 = 32;
+const MAX_REGISTERS: u32 = 255;
 
 pub struct Variant {
     pub kernel: Arc<Kernel>,
@@ -28,10 +32,12 @@ pub struct Variant {
     module: Handle,
     pub hits_address: u64,
     checked: SiteSet,
+    policy: Policy,
     registers: u32,
     passed_pointers: usize,
-    /// The pointers that checked sites use directly, unless the table is needed whatever they are.
-    direct_pointers: Option<Vec<usize>>,
+    /// The pointers that checked sites may use.
+    used_pointers: Vec<usize>,
+    looks_up: bool,
 }
 
 #[derive(Default)]
@@ -41,19 +47,22 @@ pub struct Variants {
     pub is_unloaded: bool,
 }
 
-impl Variants {
-    pub fn has_any(&self) -> bool {
-        !self.list.is_empty()
-    }
-
-    pub fn unload(&mut self, context: &Context) {
-        self.is_unloaded = true;
-        self.list.drain(..).for_each(|variant| _ = driver::inside(context.handle, || driver::unload(variant.module)));
-    }
+/// What one launch asks of a variant.
+struct Need<'n> {
+    session: &'static Session,
+    context: &'static Context,
+    loaded: &'n Loaded,
+    plan: &'n Plan,
+    own_registers: u32,
+    most_registers: u32,
 }
 
-pub fn refused(status: super::ffi::Status) -> WhyWatched {
+pub fn refused(status: Status) -> WhyWatched {
     WhyWatched::Refused(driver::error_name(status))
+}
+
+fn are_exact(pointers: &[usize], plan: &Plan) -> bool {
+    pointers.iter().all(|&position| plan.bounds[position].leeway == Leeway::None)
 }
 
 impl Memo {
@@ -66,102 +75,103 @@ impl Memo {
         shape: &Shape,
         is_cooperative: bool,
     ) -> Result<&Arc<Variant>, WhyWatched> {
-        let mut most_registers = context.limits.registers_for(shape.threads_per_block());
-        if is_cooperative {
-            let blocks = shape.blocks().div_ceil(context.multiprocessors.into());
-            most_registers = context.limits.registers_for(shape.threads_per_block().next_multiple_of(32) * blocks);
-        }
-        let most_registers = most_registers.max(self.limits.registers);
-        let suits = |variant: &Arc<Variant>| {
-            variant.registers <= most_registers && plan.verdict.unproved.is_subset(&variant.checked)
-        };
-        let variant = match self.variant.take().filter(suits) {
+        let resident_blocks = if is_cooperative { shape.blocks().div_ceil(context.multiprocessors.into()) } else { 1 };
+        let own_registers = self.limits.registers;
+        let most_registers = context
+            .limits
+            .registers_for(shape.threads_per_block().next_multiple_of(32) * resident_blocks)
+            .max(own_registers);
+        let need = Need { session, context, loaded: &self.loaded, plan, own_registers, most_registers };
+        let variant = match self.variant.take().filter(|variant| variant.meets(&need)) {
             Some(variant) => variant,
-            None => {
-                let _relaxed = RelaxedCapture::enter();
-                let mut variants = self.loaded.variants.lock();
-                let known = variants.list.iter().find(|variant| suits(variant)).cloned();
-                let variant =
-                    known.map_or_else(|| variants.add(session, context, &self.loaded, plan, most_registers), Ok)?;
-                variant.copy_attributes(&self.loaded);
-                variant
-            }
+            None => self.loaded.variants.lock().find_or_add(&need)?,
         };
         Ok(self.variant.insert(variant))
     }
 }
 
 impl Variants {
-    fn add(
-        &mut self,
-        session: &'static Session,
-        context: &'static Context,
-        loaded: &Loaded,
-        plan: &Plan,
-        most_registers: u32,
-    ) -> Result<Arc<Variant>, WhyWatched> {
+    pub fn has_any(&self) -> bool {
+        !self.list.is_empty()
+    }
+
+    pub fn unload(&mut self, context: &Context) {
+        self.is_unloaded = true;
+        self.list.drain(..).for_each(|variant| _ = driver::inside(context.handle, || driver::unload(variant.module)));
+    }
+
+    fn find_or_add(&mut self, need: &Need) -> Result<Arc<Variant>, WhyWatched> {
+        let _relaxed = RelaxedCapture::enter();
+        let known = self.list.iter().find(|variant| variant.meets(need)).cloned();
+        known.map_or_else(|| self.add(need), Ok).inspect(|variant| variant.copy_attributes(need.loaded))
+    }
+
+    fn add(&mut self, need: &Need) -> Result<Arc<Variant>, WhyWatched> {
         self.refusal.clone().map_or(Ok(()), Err)?;
-        let kernel = loaded.kernel(session).map_err(Clone::clone)?;
-        let mut checked = plan.verdict.unproved.clone();
+        let kernel = need.loaded.kernel(need.session).map_err(Clone::clone)?;
+        let mut checked = need.plan.verdict.unproved.clone();
         self.list.iter().for_each(|earlier| checked.union_with(&earlier.checked));
         if self.list.len() >= MAX_PARTIAL {
             checked.clone_from(&kernel.summary.open_sites);
         }
-        let built = Variant::build(session, context, loaded, kernel, checked, most_registers);
+        let built = Variant::build(need, kernel, checked);
         self.refusal = built.as_ref().err().cloned();
         built.inspect(|variant| self.list.push(Arc::clone(variant)))
     }
 }
 
 impl Variant {
-    fn build(
-        session: &'static Session,
-        context: &'static Context,
-        loaded: &Loaded,
-        kernel: &Arc<Kernel>,
-        checked: SiteSet,
-        most_registers: u32,
-    ) -> Result<Arc<Self>, WhyWatched> {
-        let rewritten = std::panic::catch_unwind(|| kernel.rewrite(&checked)).map_err(|_| WhyWatched::Internal)??;
-        let (device, variables) =
-            (context.device(session).map_err(refused)?, shared_variables(session, loaded, &rewritten.variables)?);
-        let compile = |limit| {
-            // Optimising a debug build could change its rounding, and break code that only works unoptimised.
-            let module = driver::load_ptx(&rewritten.ptx(), limit, !kernel.is_debug).map_err(WhyWatched::Refused)?;
-            let function = driver::function(module, &kernel.name).map_err(refused)?;
-            Ok::<_, WhyWatched>((
-                module,
-                function,
-                driver::function_attribute(function, REGISTERS_ATTRIBUTE).map_err(refused)?,
-            ))
+    fn meets(&self, need: &Need) -> bool {
+        self.registers <= need.most_registers
+            && need.plan.verdict.unproved.is_subset(&self.checked)
+            && (!self.policy.has_exact_pointers || are_exact(&self.used_pointers, need.plan))
+    }
+
+    fn build(need: &Need, kernel: &Arc<Kernel>, checked: SiteSet) -> Result<Arc<Self>, WhyWatched> {
+        let Need { session, context, most_registers, .. } = *need;
+        let used_pointers = kernel.pointers_used_by(&checked);
+        let headroom: u32 = std::env::var("XH").map_or(8, |x| x.parse().unwrap());
+        let registers = (need.own_registers + headroom).next_multiple_of(8).clamp(FREE_REGISTERS, MAX_REGISTERS);
+        let policy = Policy {
+            halts: !session.settings.keep_going,
+            has_exact_pointers: are_exact(&used_pointers, need.plan),
+            max_registers: Some(if kernel.resizes_registers {
+                need.own_registers
+            } else {
+                registers.min(most_registers)
+            }),
+            has_tailored_calls: true,
         };
-        let (mut module, mut function, mut registers) = compile(None)?;
-        if registers > most_registers {
-            // Unloading would wait for running kernels, so the first attempt stays loaded.
-            (module, function, registers) = compile(Some(most_registers))?;
-        }
+        let compile = |policy| {
+            let rewritten =
+                std::panic::catch_unwind(|| kernel.rewrite(&checked, policy)).map_err(|_| WhyWatched::Internal)??;
+            // Optimising a debug build could change its rounding, and break code that only works unoptimised.
+            driver::load_ptx(&rewritten.ptx(), !kernel.is_debug)
+                .map(|module| (module, rewritten))
+                .map_err(WhyWatched::Refused)
+        };
+        let (module, rewritten) =
+            compile(policy).or_else(|_| compile(Policy { has_tailored_calls: false, ..policy }))?;
+        let (device, variables) =
+            (context.device(session).map_err(refused)?, shared_variables(need, &rewritten.variables)?);
+        let function = driver::function(module, &kernel.name).map_err(refused)?;
+        let registers = driver::function_attribute(function, REGISTERS_ATTRIBUTE).map_err(refused)?;
         if registers > most_registers {
             return Err(WhyWatched::Refused(format!(
                 "it needs {registers} registers, and the launch allows {most_registers}"
             )));
         }
-        let position = |site: usize| match &kernel.sites[site].guarded {
-            Guarded::Argument(pointer) => {
-                Some(kernel.summary.pointers.iter().position(|each| each.0 == *pointer).into_iter().collect())
-            }
-            Guarded::Travelling => Some((0..kernel.summary.pointers.len()).collect()),
-            _ => None::<Vec<usize>>,
-        };
-        let direct = std::collections::BTreeSet::from_iter(checked.ones().filter_map(position).flatten());
         let variant = Arc::new(Self {
             kernel: Arc::clone(kernel),
             function,
             module,
             hits_address: driver::variable(module, HITS).map_err(refused)?.0,
+            checked,
+            policy,
             registers,
             passed_pointers: rewritten.passed_pointers,
-            direct_pointers: (!rewritten.looks_up).then(|| direct.into_iter().collect()),
-            checked,
+            used_pointers,
+            looks_up: rewritten.looks_up,
         });
         let constants = Constants {
             log: device.log_address,
@@ -169,9 +179,8 @@ impl Variant {
             module: session.faults.register(&variant),
         };
         let (address, _) = driver::variable(module, CONSTANTS).map_err(refused)?;
-        driver::upload(address, &constants.encode(&variables), device.stream)
-            .and_then(|()| driver::finish_stream(device.stream))
-            .map_err(refused)?;
+        driver::upload(address, &constants.encode(&variables), device.stream).map_err(refused)?;
+        driver::finish_stream(device.stream).map_err(refused)?;
         Ok(variant)
     }
 
@@ -194,12 +203,10 @@ impl Variant {
         lane: &Lane,
         plan: &Plan,
     ) -> driver::Result<u64> {
-        let are_exact =
-            |direct: &Vec<usize>| direct.iter().all(|&position| plan.bounds[position].leeway == Leeway::None);
-        if self.direct_pointers.as_ref().is_some_and(are_exact) {
-            Ok(context.device(session)?.empty_table)
-        } else {
+        if self.looks_up || !are_exact(&self.used_pointers, plan) {
             lane.table(session, context)
+        } else {
+            Ok(context.device(session)?.empty_table)
         }
     }
 
@@ -222,13 +229,13 @@ impl Variant {
 }
 
 /// The addresses of the original module's variables, which also become known buffers.
-fn shared_variables(session: &Session, loaded: &Loaded, names: &[String]) -> Result<Vec<u64>, WhyWatched> {
-    let Some(source) = loaded.source.as_ref().filter(|_| !names.is_empty()) else { return Ok(Vec::new()) };
+fn shared_variables(need: &Need, names: &[String]) -> Result<Vec<u64>, WhyWatched> {
+    let Some(source) = need.loaded.source.as_ref().filter(|_| !names.is_empty()) else { return Ok(Vec::new()) };
     let module =
         if source.is_library { driver::module_of_library(source.owner).map_err(refused)? } else { source.owner };
     let address_of = |name: &String| {
         let (start, size) = driver::variable(module, name).map_err(|_| WhyWatched::HiddenVariable(name.clone()))?;
-        session
+        need.session
             .note_variable(start, size, source.owner, || Event { call: "cuModuleGetGlobal", stack: Stack::default() });
         Ok(start)
     };

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::analysis::{Analysis, Coverage, Site, SiteSet};
-use crate::instrument::{self, Rewritten};
+use crate::analysis::{Analysis, Coverage, Guarded, Site, SiteSet};
+use crate::instrument::{self, Policy, Rewritten};
 use crate::program::{Program, Unsupported};
 use crate::proof::Summary;
 use crate::ptx::Module;
@@ -24,6 +24,8 @@ pub struct Kernel {
     pub uses_heap: bool,
     pub may_fault: bool,
     pub is_debug: bool,
+    /// It uses `setmaxnreg`, which counts on how many registers it starts with.
+    pub resizes_registers: bool,
 }
 
 /// Why a kernel only gets watched, with the way out where there is one.
@@ -68,6 +70,7 @@ impl Kernel {
             unchecked_opcodes: analysis.unchecked_opcodes(&program),
             uses_heap: instrument::uses_heap(&program),
             may_fault: analysis.may_fault(&program),
+            resizes_registers: program.uses(&["setmaxnreg"]),
             is_debug: program.module.is_debug,
             sites: analysis.sites,
             call_places: analysis.call_places,
@@ -76,10 +79,24 @@ impl Kernel {
     }
 
     /// Analyses the kernel again: that costs far less than compiling the result, and saves keeping the program.
-    pub fn rewrite(&self, checked: &SiteSet) -> Result<Rewritten, Unsupported> {
+    pub fn rewrite(&self, checked: &SiteSet, policy: Policy) -> Result<Rewritten, Unsupported> {
         let program = Program::link(&self.modules, &self.name)?;
         let mut rewritten = Rewritten::default();
-        rewritten.add(&program, &Analysis::of(&program), checked).map(|()| rewritten)
+        rewritten.add(&program, &Analysis::of(&program), checked, policy).map(|()| rewritten)
+    }
+
+    /// The position among the kernel's pointers of the one that a site's address comes from.
+    pub fn pointer_of(&self, site: usize) -> Option<usize> {
+        let Guarded::Argument(pointer) = self.sites.get(site)?.guarded else { return None };
+        self.summary.pointers.iter().position(|each| each.0 == pointer)
+    }
+
+    /// The positions of the pointers that any of the sites may be checked against.
+    pub fn pointers_used_by(&self, sites: &SiteSet) -> Vec<usize> {
+        if sites.ones().any(|site| self.sites[site].guarded == Guarded::Travelling) {
+            return (0..self.summary.pointers.len()).collect();
+        }
+        Vec::from_iter(std::collections::BTreeSet::from_iter(sites.ones().filter_map(|site| self.pointer_of(site))))
     }
 
     /// A site's line; inside a toolkit function that was not inlined, that of the user's call.

@@ -43,6 +43,20 @@ pub fn demangle(name: &str) -> String {
     symbol.and_then(|symbol| symbol.demangle().ok()).unwrap_or_else(|| name.into())
 }
 
+/// A demangled name without its return type, template arguments and parameters.
+pub fn brief(name: &str) -> String {
+    let (mut depth, mut kept) = (0u32, String::new());
+    for character in name.replace("(anonymous namespace)::", "").chars() {
+        match character {
+            '<' | '(' => depth += 1,
+            '>' | ')' => depth = depth.saturating_sub(1),
+            _ if depth == 0 => kept.push(character),
+            _ => {}
+        }
+    }
+    kept.trim_end_matches(" const").split_whitespace().next_back().unwrap_or(name).into()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -55,6 +69,7 @@ mod tests {
 
     #[test]
     fn a_c_name_that_spells_a_type_stays_as_it_is() {
+        assert_eq!(brief("float* ns::Box<int>::zeros<float>(unsigned long) const"), "ns::Box::zeros");
         assert_eq!(demangle("f"), "f");
         assert_eq!(demangle("_Z4fillPii"), "fill(int*, int)");
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::source::{Place, demangle, is_system_header};
+use crate::source::{Place, brief, demangle, is_system_header};
 
 pub const MAX_FRAMES: usize = 20;
 
@@ -46,7 +46,7 @@ impl Frame {
 
 impl fmt::Display for Frame {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = if self.symbol.is_empty() { "an unnamed function".into() } else { demangle(&self.symbol) };
+        let name = if self.symbol.is_empty() { "an unnamed function".into() } else { brief(&demangle(&self.symbol)) };
         match &self.place {
             Some(Place { file, line }) => write!(out, "{name} ({}:{line})", file.rsplit('/').next().unwrap_or(file)),
             None => write!(out, "{name} ({})", self.object),
@@ -58,9 +58,7 @@ impl fmt::Display for Frame {
 pub fn own_frames(mut frames: Vec<Frame>, kernel: Option<&str>) -> Vec<Frame> {
     frames.truncate(frames.iter().position(|frame| frame.symbol == "main").map_or(usize::MAX, |main| main + 1));
     // A launch's stub is called by a host function that bears the kernel's name.
-    let base_name = |symbol: &str| {
-        demangle(symbol).split(['(', '<']).next().and_then(|name| name.rsplit([':', ' ']).next()).map(str::to_owned)
-    };
+    let base_name = |symbol: &str| brief(&demangle(symbol)).rsplit(':').next().map(str::to_owned);
     let is_kernel = |frame: &Frame| kernel.is_some_and(|kernel| base_name(kernel) == base_name(&frame.symbol));
     let is_known = |frame: &Frame| frame.place.is_some() || !frame.symbol.is_empty();
     let first = frames.iter().position(|frame| is_known(frame) && !frame.is_cuda_plumbing() && !is_kernel(frame));

@@ -37,7 +37,7 @@ fn with_padding(
         status if !status.is_ok() && padding > 0 => (real(0), 0),
         status => (status, padding),
     };
-    if !outcome.0.is_ok() {
+    if !outcome.0.is_ok() && !outcome.0.asks_for_context() {
         let failed = Some((call.event(), size));
         session.buffers.change(|memory| memory.failed_allocation = failed);
     }

@@ -117,6 +117,35 @@ impl FunctionFacts {
         root
     }
 
+    /// Whether `value` is certainly `root` plus a multiple of `align`.
+    pub fn keeps_alignment(&self, value: ValueId, root: ValueId, align: u32) -> bool {
+        self.multiple_of(value, root, align.into(), &mut 64) == Some(1)
+    }
+
+    /// The `n` for which `value` is `n * root` plus a multiple of `align`, if a short search shows one.
+    fn multiple_of(&self, value: ValueId, root: ValueId, align: i64, fuel: &mut u32) -> Option<i64> {
+        let values = &self.ssa.values;
+        *fuel = fuel.checked_sub(1)?;
+        let (form, mut sum) = (self.forms.get(value).filter(|form| form.constant % align == 0)?, 0i64);
+        for &(term, factor) in &form.terms {
+            let inner = match values[term].value {
+                _ if term == root => 1,
+                _ if factor % align == 0 => 0,
+                Value::Extend { value, .. } => self.multiple_of(value, root, align, fuel)?,
+                // A counter is its first value, on the one edge from outside, plus steps.
+                Value::Phi(phi) if let (Some(step), &[first, _]) = (self.steps[phi], &values.phis[phi].inputs[..]) => {
+                    let is_even = values
+                        .as_constant(step)
+                        .map_or_else(|| self.multiple_of(step, root, align, fuel) == Some(0), |step| step % align == 0);
+                    self.multiple_of(first, root, align, fuel).filter(|_| is_even)?
+                }
+                _ => return None,
+            };
+            sum = sum.checked_add(inner.checked_mul(factor)?)?;
+        }
+        Some(sum)
+    }
+
     /// The roots that a root's bounds are taken from.
     pub fn sources(&self, root: ValueId) -> SmallVec<[ValueId; 2]> {
         let inputs = match &self.ssa.values[root].value {
@@ -222,12 +251,9 @@ impl Analysis {
     /// Whether a launch can still kill the context once all its sites are proved or checked.
     pub fn may_fault(&self, program: &Program) -> bool {
         let coverage = self.coverage();
-        let traps = |function: &Function| {
-            function.instructions(0..function.lines.len()).any(|(_, each)| matches!(each.name(), "trap" | "brkpt"))
-        };
         coverage.checked < coverage.accesses
             || program.symbols.iter().any(|symbol| matches!(symbol.kind, SymbolKind::Builtin(_)))
             || program.functions.len() > 1
-            || program.functions.iter().any(traps)
+            || program.uses(&["trap", "brkpt"])
     }
 }

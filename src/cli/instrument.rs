@@ -5,10 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use cuguard::analysis::Analysis;
-use cuguard::instrument::Rewritten;
+use cuguard::instrument::{Policy, Rewritten};
 use cuguard::source::demangle;
 
 use super::input::Input;
+
+/// The usual case at run time.
+const POLICY: Policy = Policy { halts: true, has_exact_pointers: true, max_registers: None, has_tailored_calls: false };
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,7 +34,12 @@ pub fn run(Arguments { input, output }: &Arguments) -> anyhow::Result<()> {
         let added = program.and_then(|mut program| {
             program.tag_symbols(count);
             let analysis = Analysis::of(&program);
-            Ok(rewritten.add(&program, &analysis, &analysis.sites_needing_checks())?)
+            Ok(rewritten.add(
+                &program,
+                &analysis,
+                &analysis.sites_needing_checks(),
+                POLICY,
+            )?)
         });
         added.unwrap_or_else(|why| super::say(format_args!("left out {}: {why}", demangle(name))));
     })?;

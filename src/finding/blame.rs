@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use super::{Extent, Finding, Kind, Launch, Narrator, Severity, bytes, counted};
 use crate::memory::{Entry, NULL_REACH};
-use crate::report::text::brief;
-use crate::source::demangle;
+use crate::source::{brief, demangle};
 use crate::stack::Event;
 
 const TIMEOUT_CODE: i32 = 702;

@@ -1,5 +1,6 @@
 //! The layouts that the host shares with rewritten kernels and `kernels/runtime.ptx`.
 
+use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 
@@ -58,6 +59,8 @@ impl Bounds {
 
 /// Bits of a check's flags above its [`Leeway`].
 pub const MAY_STRADDLE: u32 = 1 << 3;
+/// Only the low halves of the address and the bounds are given.
+pub const NARROW: u32 = 1 << 4;
 pub const ALIGN_SHIFT: u32 = 8;
 
 /// One bad access, as the device writes it.
@@ -77,15 +80,30 @@ pub struct Fault {
     pub site: u32,
     pub size: u32,
     pub flags: u32,
+    /// The slow path adds this to the address. If checks did, ptxas would move that out of loops, and keep a register
+    /// for each.
+    pub offset: i32,
     pub thread: [u32; 3],
     pub block: [u32; 3],
-    pub padding: u32,
 }
 
 impl Fault {
     pub fn is_heap_block(&self) -> bool {
         self.flags & 7 == Leeway::HeapBlock as u32
     }
+}
+
+pub(super) const QUERY: &str = "$cg_query";
+
+/// What a check hands to the slow path, in local memory.
+#[repr(C)]
+pub(super) struct Query {
+    pub fault: Fault,
+    pub table: u64,
+    pub padding: u32,
+    pub leeway: u32,
+    /// Where a search leaves the bounds and the leeway.
+    pub found: [u64; 3],
 }
 
 const MAX_FAULTS: usize = 1024;
@@ -128,6 +146,7 @@ pub struct TableEntry {
 }
 
 pub const HASH_FACTOR: u32 = 0x9E37_79B1;
+const SLOTS_PER_ENTRY: usize = 4;
 pub const TABLE_HEADER_BYTES: usize = 32;
 
 /// The buffers as the device searches them: a header, a hash of live buffers by their start, and all of them in order.
@@ -139,21 +158,31 @@ pub struct Table {
 impl Table {
     /// `entries` must be sorted. No address below `floor` is valid unless it is in one of them.
     pub fn new(entries: &[TableEntry], floor: u64, trusts_heap: bool) -> Self {
-        let hash_bits = (entries.len() * 2).next_power_of_two().max(16).trailing_zeros();
-        let mut words = vec![entries.len() as u64, floor, trusts_heap.into(), 0];
+        let count = entries.len() + 2;
+        let hash_bits = (count * SLOTS_PER_ENTRY).next_power_of_two().trailing_zeros();
+        let entries_at = TABLE_HEADER_BYTES + (16 << hash_bits) + 16;
+        let mut words = vec![(count - 1) as u64 | (entries_at as u64) << 32, floor, trusts_heap.into(), 0];
         // No pointer to a buffer's start is odd.
-        words.resize(words.len() + (2 << hash_bits), 1);
-        for TableEntry { live, .. } in entries.iter().filter(|entry| !entry.live.is_empty()) {
+        words.resize(entries_at / 8, 1);
+        let ends_before = std::iter::once(0).chain(entries.iter().map(|entry| entry.live.end));
+        // With no red zone before it, a buffer's start is also its neighbour's end, which only the search allows for.
+        for (TableEntry { live, .. }, _) in
+            entries.iter().zip(ends_before).filter(|(entry, end)| !entry.live.is_empty() && entry.live.start != *end)
+        {
             let slot = ((live.start >> 8) as u32).wrapping_mul(HASH_FACTOR) >> (32 - hash_bits);
-            words[TABLE_HEADER_BYTES / 8 + 2 * slot as usize..][..2].copy_from_slice(&[live.start, live.end]);
+            let slots = words[TABLE_HEADER_BYTES / 8..].as_chunks_mut().0[slot as usize..].iter_mut();
+            slots.take(2).filter(|slot| slot[0] == 1).take(1).for_each(|slot| *slot = [live.start, live.end]);
         }
+        // An empty entry at each end spares the search its edge cases.
+        words.extend([0; 3]);
         words.extend(entries.iter().flat_map(|entry| [entry.live.start, entry.live.end, entry.limit]));
+        words.extend([u64::MAX; 3]);
         Self { words, hash_bits }
     }
 
     /// The most bytes that a table with this hash can take.
     pub fn capacity(&self) -> usize {
-        TABLE_HEADER_BYTES + ((16 + 24 / 2) << self.hash_bits)
+        TABLE_HEADER_BYTES + 16 + ((16 + 24 / SLOTS_PER_ENTRY) << self.hash_bits)
     }
 
     /// What kernels get for a copy at `address`, whose low bits are free to hold the hash's shift.
@@ -170,6 +199,19 @@ pub fn reserved_shared_bytes(architecture: u32) -> usize {
 /// The device functions that checks call, with this file's numbers filled in.
 pub(super) fn runtime(source: &str, architecture: u32) -> String {
     let numbers = [
+        ("@ADDRESS", offset_of!(Query, fault.address)),
+        ("@LOW", offset_of!(Query, fault.low)),
+        ("@SITE", offset_of!(Query, fault.site)),
+        ("@SIZE", offset_of!(Query, fault.size)),
+        ("@FLAGS", offset_of!(Query, fault.flags)),
+        ("@THREAD", offset_of!(Query, fault.thread)),
+        ("@OFFSET", offset_of!(Query, fault.offset)),
+        ("@LEEWAY", offset_of!(Query, leeway)),
+        ("@NARROW", NARROW as usize),
+        ("@TABLE", offset_of!(Query, table)),
+        ("@FOUND_LOW", offset_of!(Query, found)),
+        ("@FOUND_HIGH", offset_of!(Query, found) + 8),
+        ("@FOUND_LEEWAY", offset_of!(Query, found) + 16),
         ("@FAULT_BYTES", size_of::<Fault>()),
         ("@FAULTS_AT", 8 * FAULTS_WORD),
         ("@PROBES_AT", 8 * PROBES_WORD),
@@ -179,7 +221,6 @@ pub(super) fn runtime(source: &str, architecture: u32) -> String {
         ("@PAGE_MASK", PAGE_SLOTS - 1),
         ("@HEAP_AT", HEAP_AT),
         ("@HEAP_MASK", HEAP_SLOTS - 1),
-        ("@TABLE_HEADER", TABLE_HEADER_BYTES),
         ("@MAY_STRADDLE", MAY_STRADDLE as usize),
         ("@ALIGN_SHIFT", ALIGN_SHIFT as usize),
         ("@LIVE_BUFFERS", Leeway::LiveBuffers as usize),

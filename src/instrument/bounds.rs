@@ -1,7 +1,9 @@
 //! Gets a root's bounds into registers, and keeps those of loaded and merged pointers beside them.
 
+use std::mem::offset_of;
+
 use super::abi::{
-    self, ARGUMENT_HEADER_WORDS, HASH_FACTOR, Leeway, MAY_STRADDLE, TABLE_HEADER_BYTES, WORDS_PER_POINTER,
+    self, ARGUMENT_HEADER_WORDS, HASH_FACTOR, Leeway, MAY_STRADDLE, QUERY, Query, TABLE_HEADER_BYTES, WORDS_PER_POINTER,
 };
 use super::emit::Emitter;
 use super::values::move_opcode;
@@ -17,6 +19,8 @@ pub(super) struct Limits {
     pub low: Temp,
     pub high: Temp,
     pub leeway: Temp,
+    /// `high - low`, where that is at hand: ptxas does not simplify the difference.
+    pub size: Option<Temp>,
 }
 
 /// Whose bounds a set of long-lived registers holds.
@@ -29,7 +33,7 @@ pub(super) enum Holder {
 
 impl Emitter<'_, '_> {
     fn fresh(&mut self) -> Limits {
-        Limits { low: self.out.temp(64), high: self.out.temp(64), leeway: self.out.temp(32) }
+        Limits { low: self.out.temp(64), high: self.out.temp(64), leeway: self.out.temp(32), size: None }
     }
 
     fn held(&mut self, holder: Holder) -> Limits {
@@ -55,8 +59,9 @@ impl Emitter<'_, '_> {
     }
 
     fn exactly(&mut self, low: Temp, size: impl std::fmt::Display) -> Limits {
+        let size = self.out.compute(64, "mov.b64", size);
         let high = self.out.compute(64, "add.s64", format_args!("{low}, {size}"));
-        Limits { low, high, leeway: self.out.compute(32, "mov.b32", Leeway::None as u32) }
+        Limits { low, high, leeway: self.out.compute(32, "mov.b32", Leeway::None as u32), size: Some(size) }
     }
 
     /// The position among the function's pointer parameters.
@@ -65,7 +70,7 @@ impl Emitter<'_, '_> {
         self.unit.analysis.pointer_parameters[self.index].binary_search(&PointerParameter { index, offset }).ok()
     }
 
-    fn passed_by_host(&self, root: ValueId) -> Option<usize> {
+    pub(super) fn passed_by_host(&self, root: ValueId) -> Option<usize> {
         self.pointer_position(root).filter(|&position| self.index == 0 && position < self.unit.passed_pointers)
     }
 
@@ -88,7 +93,7 @@ impl Emitter<'_, '_> {
                 let [low, high, leeway] = [(64, at), (64, at + 8), (32, at + 16)].map(|(bits, at)| {
                     self.out.compute(bits, format_args!("ld.param.u{bits}"), format_args!("[__cuguard_arguments+{at}]"))
                 });
-                Limits { low, high, leeway }
+                Limits { low, high, leeway, size: None }
             }
             Value::Symbol(symbol) => {
                 let (low, named) = (self.address_of(symbol, 64), &self.unit.program.symbols[symbol]);
@@ -115,12 +120,16 @@ impl Emitter<'_, '_> {
                 let rank =
                     node.value.operands().get(1).map(|&rank| format!(", {}", self.value(rank))).unwrap_or_default();
                 let low = self.out.compute(64, move_opcode(node.value, 64), format_args!("{}{rank}", inner.low));
-                let size = self.out.compute(64, "sub.s64", format_args!("{}, {}", inner.high, inner.low));
-                let high = self.out.compute(64, "add.s64", format_args!("{low}, {size}"));
+                let size = inner
+                    .size
+                    .unwrap_or_else(|| self.out.compute(64, "sub.s64", format_args!("{}, {}", inner.high, inner.low)));
                 // Other buffers are only within reach of generic addresses.
                 let kept =
                     if matches!(node.value, Value::Remap { generic: true, .. }) { u32::MAX } else { MAY_STRADDLE };
-                Limits { low, high, leeway: self.out.compute(32, "and.b32", format_args!("{}, {kept}", inner.leeway)) }
+                Limits {
+                    leeway: self.out.compute(32, "and.b32", format_args!("{}, {kept}", inner.leeway)),
+                    ..self.exactly(low, size)
+                }
             }
             Value::Select { condition, yes, no } => {
                 let (condition, yes, no) = (self.value(condition), self.limits_of(yes), self.limits_of(no));
@@ -128,7 +137,7 @@ impl Emitter<'_, '_> {
                     .map(|(bits, yes, no)| {
                         self.out.compute(bits, format_args!("selp.b{bits}"), format_args!("{yes}, {no}, {condition}"))
                     });
-                Limits { low, high, leeway }
+                Limits { low, high, leeway, size: None }
             }
             _ => self.held(Holder::Root(root)),
         };
@@ -141,7 +150,7 @@ impl Emitter<'_, '_> {
         if window != Window::Shared {
             return self.look_up(id, address);
         }
-        let wide = if address.kind() == "b64" { address } else { self.out.compute(64, "cvt.u64.u32", address) };
+        let wide = if address.bits() == 64 { address } else { self.out.compute(64, "cvt.u64.u32", address) };
         // The bits above say which block of the cluster.
         let low = self.out.compute(64, "and.b64", format_args!("{wide}, -16777216"));
         let own = self.out.compute(32, "mov.u32", "%total_smem_size");
@@ -153,8 +162,9 @@ impl Emitter<'_, '_> {
     /// Finds a pointer's buffer: the one found last time round the loop, one that starts there, or by a search.
     fn look_up(&mut self, id: ValueId, pointer: Temp) -> Limits {
         let (limits, done) = (self.held(Holder::Root(id)), self.out.new_label("found"));
-        let Limits { low, high, leeway } = limits;
-        if self.facts.flow.blocks[self.block].innermost_loop.is_some() {
+        let Limits { low, high, leeway, .. } = limits;
+        // A heap block can be freed, and another made in its place, while the kernel runs.
+        if self.facts.flow.blocks[self.block].innermost_loop.is_some() && !super::uses_heap(self.unit.program) {
             self.remembered.insert(id);
             let above = self.out.compute(1, "setp.ge.u64", format_args!("{pointer}, {low}"));
             let inside = self.out.compute(1, "setp.lt.and.u64", format_args!("{pointer}, {high}, {above}"));
@@ -169,8 +179,12 @@ impl Emitter<'_, '_> {
         );
         put!(self.out, "cvt.u32.u64 {shift}, {handle}; and.b32 {shift}, {shift}, 31; shr.u32 {hash}, {hash}, {shift};");
         put!(self.out, "and.b64 {table}, {handle}, -32; mad.wide.u32 {slot}, {hash}, 16, {table};");
-        put!(self.out, "ld.global.nc.v2.u64 {{{low}, {high}}}, [{slot}+{TABLE_HEADER_BYTES}]; mov.b32 {leeway}, 0;");
+        let load = format!("ld.global.nc.v2.u64 {{{low}, {high}}}, [{slot}+{TABLE_HEADER_BYTES}];");
+        put!(self.out, "{load} mov.b32 {leeway}, 0;");
         let starts_there = self.out.compute(1, "setp.eq.u64", format_args!("{pointer}, {low}"));
+        put!(self.out, "@{starts_there} bra {done};");
+        // A start whose slot was taken has the next.
+        put!(self.out, "add.s64 {slot}, {slot}, 16; {load} setp.eq.u64 {starts_there}, {pointer}, {low};");
         put!(self.out, "@{starts_there} bra {done};");
         self.search(pointer, limits);
         self.out.label(done);
@@ -178,16 +192,27 @@ impl Emitter<'_, '_> {
         limits
     }
 
-    fn search(&mut self, pointer: Temp, Limits { low, high, leeway }: Limits) {
-        let handle = self.context().1;
-        put!(
-            self.out,
-            "{{ .param .align 8 .b8 $cg_found[24]; call ($cg_found), __cuguard_find, ({pointer}, {handle});"
-        );
-        put!(
-            self.out,
-            "ld.param.b64 {low}, [$cg_found]; ld.param.b64 {high}, [$cg_found+8]; ld.param.b32 {leeway}, [$cg_found+16]; }}"
-        );
+    fn search(&mut self, pointer: Temp, Limits { low, high, leeway, .. }: Limits) {
+        self.begin_queries();
+        self.ask(offset_of!(Query, fault.address), pointer);
+        self.slow_calls += 1;
+        let query = self.out.compute(32, "mov.u32", QUERY);
+        put!(self.out, "call __cuguard_find, ({query});");
+        for (found, at) in [low, high, leeway].into_iter().zip((offset_of!(Query, found)..).step_by(8)) {
+            put!(self.out, "ld.local.{} {found}, [{QUERY}+{at}];", found.kind());
+        }
+    }
+
+    /// Fills in what the queries that follow have in common.
+    pub(super) fn begin_queries(&mut self) {
+        let (launch, handle) = self.context();
+        self.ask(offset_of!(Query, fault.launch), launch);
+        self.ask(offset_of!(Query, table), handle);
+        self.asked_about = None;
+    }
+
+    pub(super) fn ask(&mut self, field: usize, value: Temp) {
+        put!(self.out, "st.local.{} [{QUERY}+{field}], {value};", value.kind());
     }
 
     /// The launch's number with the caller, and the table's handle.

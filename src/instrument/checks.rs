@@ -1,45 +1,68 @@
-//! Emits the fast form of a segment, and the exact form of one access.
+//! Emits the fast form of a segment, with the copy that repeats it exactly.
 
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::abi::{ALIGN_SHIFT, MAY_STRADDLE};
 use super::bounds::Limits;
 use super::emit::Emitter;
 use super::segments::{Group, Segment};
 use super::writer::{Temp, put};
 use crate::analysis::access::Access;
+use crate::analysis::value::Value;
 use crate::program::{Instruction, Operand};
 
 impl Emitter<'_, '_> {
-    /// Whether `address + span` lies within the limits. Signed, so that empty limits at zero cannot wrap.
-    pub(super) fn compare(&mut self, address: Temp, span: &Range<i64>, limits: Limits, also: Option<Temp>) -> Temp {
-        let bits = if address.kind() == "b64" { 64 } else { 32 };
-        let mut holds = also;
-        for (relation, mut limit, by) in [("ge", limits.low, span.start), ("le", limits.high, span.end)] {
-            if bits == 32 {
-                limit = self.out.compute(32, "cvt.u32.u64", limit);
-            }
-            if by != 0 {
-                limit = self.out.compute(bits, format_args!("add.s{bits}"), format_args!("{limit}, {}", -by));
-            }
-            holds = Some(match holds {
-                Some(so_far) => self.out.compute(
-                    1,
-                    format_args!("setp.{relation}.and.s{bits}"),
-                    format_args!("{address}, {limit}, {so_far}"),
-                ),
-                None => {
-                    self.out.compute(1, format_args!("setp.{relation}.s{bits}"), format_args!("{address}, {limit}"))
-                }
-            });
+    /// Whether `address + span` lies within the limits, and `also` holds.
+    pub(super) fn compare(
+        &mut self,
+        address: Temp,
+        span: &Range<i64>,
+        Limits { low, high, size, .. }: Limits,
+        also: Temp,
+    ) -> Temp {
+        let [start, end] = [span.start, span.end].map(|offset| -offset);
+        if address.bits() == 64 {
+            // Signed, so that empty limits at zero cannot wrap.
+            let [first, last] = [(low, start), (high, end)]
+                .map(|(limit, by)| self.out.compute(64, "add.s64", format_args!("{limit}, {by}")));
+            let above = self.out.compute(1, "setp.ge.and.s64", format_args!("{address}, {first}, {also}"));
+            return self.out.compute(1, "setp.le.and.s64", format_args!("{address}, {last}, {above}"));
         }
-        holds.expect("two comparisons were made")
+        // An address below the start wraps to a large distance, so one comparison does; ptxas folds the rest.
+        let size = size.unwrap_or_else(|| self.out.compute(64, "sub.s64", format_args!("{high}, {low}")));
+        let [first, room] = [low, size].map(|wide| self.out.compute(32, "cvt.u32.u64", wide));
+        put!(self.out, "add.s32 {room}, {room}, {}; max.s32 {room}, {room}, 0;", end - start + 1);
+        put!(self.out, "add.s32 {first}, {first}, {start};");
+        let distance = self.out.compute(32, "sub.s32", format_args!("{address}, {first}"));
+        self.out.compute(1, "setp.lt.and.u32", format_args!("{distance}, {room}, {also}"))
+    }
+
+    fn is_aligned(&mut self, access: &Access, base: Temp, offset: i64) -> Temp {
+        let root = self.facts.origins.of(access.address, access.space.into()).map(|origin| origin.root);
+        // Testing the pointer itself is the same for all threads, and for a variable ptxas knows the answer.
+        let (tested, offset) = match root.filter(|&root| self.facts.keeps_alignment(access.address, root, access.align))
+        {
+            _ if access.align == 1 => return self.out.compute(1, "mov.pred", 1),
+            Some(root)
+                if let Value::Symbol(symbol) = self.values[root].value
+                    && self.unit.program.symbols[symbol]
+                        .variable()
+                        .is_some_and(|variable| variable.align >= access.align.into()) =>
+            {
+                return self.out.compute(1, "mov.pred", 1);
+            }
+            Some(root) if matches!(self.values[root].value, Value::Parameter { .. }) => (self.value(root), 0),
+            _ => (base, offset),
+        };
+        let low = if tested.bits() == 64 { self.out.compute(32, "cvt.u32.u64", tested) } else { tested };
+        let mask = i64::from(access.align - 1);
+        let phase = self.out.compute(32, "and.b32", format_args!("{low}, {mask}"));
+        self.out.compute(1, "setp.eq.u32", format_args!("{phase}, {}", offset.wrapping_neg() & mask))
     }
 
     /// The base register of the access, and the offset that its operand adds.
-    fn base(&mut self, access: &Access, instruction: &Instruction) -> (Temp, i64) {
+    pub(super) fn base(&mut self, access: &Access, instruction: &Instruction) -> (Temp, i64) {
         let bits = self.values[access.address].bits;
         let Operand::Address(base, offset) = &instruction.operands[access.operand] else {
             unreachable!("accesses have addresses")
@@ -56,7 +79,7 @@ impl Emitter<'_, '_> {
         }
     }
 
-    fn limits_for(&mut self, access: &Access, instruction: &Instruction) -> Limits {
+    pub(super) fn limits_for(&mut self, access: &Access, instruction: &Instruction) -> Limits {
         match self.facts.origins.of(access.address, access.space.into()) {
             Some(origin) => self.limits(origin.root),
             None => {
@@ -67,16 +90,14 @@ impl Emitter<'_, '_> {
     }
 
     /// True if the whole group is certainly fine. False decides nothing.
-    fn fast_check(&mut self, group: &Group, instruction: &Instruction) -> Temp {
+    pub(super) fn fast_check(&mut self, group: &Group, instruction: &Instruction) -> Temp {
         let access = &self.facts.ssa.accesses[group.members[0]];
-        let (limits, (base, offset)) = (self.limits_for(access, instruction), self.base(access, instruction));
-        let is_wide = base.kind() == "b64";
-        let aligned = (access.align > 1).then(|| {
-            let (low, mask) =
-                (if is_wide { self.out.compute(32, "cvt.u32.u64", base) } else { base }, i64::from(access.align - 1));
-            let phase = self.out.compute(32, "and.b32", format_args!("{low}, {mask}"));
-            self.out.compute(1, "setp.eq.u32", format_args!("{phase}, {}", offset.wrapping_neg() & mask))
-        });
+        let limits = self.limits_for(access, instruction);
+        let (base, offset) = match self.values.base_and_offset(access.address) {
+            (base, offset) if access.line > self.line => (self.value(base), offset),
+            _ => self.base(access, instruction),
+        };
+        let aligned = self.is_aligned(access, base, offset);
         let offset = i64::from(offset as i32);
         if let Some(span) = &group.span {
             return self.compare(base, &(span.start + offset..span.end + offset), limits, aligned);
@@ -84,7 +105,7 @@ impl Emitter<'_, '_> {
         let size = self.value(access.size);
         let wide_size = self.out.compute(64, "cvt.u64.u32", size);
         let high = self.out.compute(64, "sub.s64", format_args!("{}, {wide_size}", limits.high));
-        let inside = self.compare(base, &(offset..offset), Limits { high, ..limits }, aligned);
+        let inside = self.compare(base, &(offset..offset), Limits { high, size: None, ..limits }, aligned);
         self.out.compute(1, "setp.eq.or.u32", format_args!("{size}, 0, {inside}"))
     }
 
@@ -104,7 +125,9 @@ impl Emitter<'_, '_> {
         let mut has_branched = false;
         for (line, instruction) in self.function.instructions(segment.lines.clone()) {
             self.move_to(line);
-            while let Some(group) = groups.next_if(|group| accesses[group.members[0]].line == line) {
+            while let Some(group) =
+                groups.next_if(|group| accesses[group.members[0]].line == line || line == segment.commit)
+            {
                 let mut passes = self.fast_check(group, instruction);
                 verdicts.extend(group.members.iter().map(|&member| (accesses[member].line, passes)));
                 if let Some((guard, wanted)) = instruction.guard {
@@ -132,16 +155,24 @@ impl Emitter<'_, '_> {
 
         self.out.is_cold = true;
         self.out.label(repeat);
+        let is_conclusive = segment.groups.iter().all(|group| self.is_conclusive(&accesses[group.members[0]]));
+        if !is_conclusive {
+            self.begin_queries();
+        }
         saved.iter().for_each(|(name, copy)| put!(self.out, "mov.{} {name}, {copy};", copy.kind()));
         for (line, instruction) in self.function.instructions(segment.lines.clone()) {
             self.move_to(line);
-            self.emit_exact(line, instruction, false);
+            self.emit_exact(line, instruction, is_conclusive);
             self.note_writes(line);
             if line + 1 < segment.lines.end {
                 self.follow_writes(line);
             }
         }
-        put!(self.out, "bra {joined};");
+        if is_conclusive {
+            put!(self.out, "exit;");
+        } else {
+            put!(self.out, "bra {joined};");
+        }
         self.out.is_cold = false;
         // This may look a pointer up, which must wait until it is known to be right.
         self.follow_writes(segment.lines.end - 1);
@@ -162,77 +193,5 @@ impl Emitter<'_, '_> {
         if keeps_old_value && instruction.guard.is_none() {
             self.clear_results(instruction, &format!("@!{passes} "));
         }
-    }
-
-    /// What a skipped instruction gives: zero, and true for a wait, so that nothing spins on it.
-    fn clear_results(&mut self, instruction: &Instruction, guard: &str) {
-        instruction.for_each_written(|register| {
-            let (name, declared) = (self.name(register), &self.function.registers[register].declaration);
-            match declared.bits() {
-                _ if declared.is_vector => {}
-                1 => put!(self.out, "{guard}mov.pred {name}, 1;"),
-                8 => put!(self.out, "{guard}cvt.u8.u16 {name}, 0;"),
-                128 => put!(self.out, "{guard}mov.b128 {name}, {{0, 0}};"),
-                bits => put!(self.out, "{guard}mov.b{bits} {name}, 0;"),
-            }
-        });
-    }
-
-    /// Runs the instruction only if the slow path allows each of its accesses; `tries_fast` asks it only when in doubt.
-    pub(super) fn emit_exact(&mut self, line: usize, instruction: &Instruction, tries_fast: bool) {
-        if self.checked_at(line).next().is_none() {
-            return self.emit_plain(line, instruction);
-        }
-        let skipped = self.out.new_label("idle");
-        if let Some((guard, wanted)) = instruction.guard {
-            put!(self.out, "@{}{} bra {skipped};", if wanted { "!" } else { "" }, self.name(guard));
-        }
-        let allowed = self.out.compute(1, "mov.pred", 1);
-        for index in self.checked_at(line).collect::<Vec<_>>() {
-            let next = self.out.new_label("decided");
-            if tries_fast {
-                let size = self.values.as_constant(self.facts.ssa.accesses[index].size);
-                let passes =
-                    self.fast_check(&Group { members: vec![index], span: size.map(|size| 0..size) }, instruction);
-                put!(self.out, "@{passes} bra {next};");
-            }
-            let verdict = self.decide(index, instruction);
-            put!(self.out, "setp.ne.and.u32 {allowed}, {verdict}, 0, {allowed};");
-            self.out.label(next);
-            self.move_to(line);
-        }
-        if instruction.has("aligned") {
-            put!(self.out, "vote.sync.all.pred {allowed}, {allowed}, 0xffffffff;");
-        }
-        self.print(instruction, &format!("@{allowed} "), &[]);
-        self.clear_results(instruction, &format!("@!{allowed} "));
-        // Whoever waits for a skipped bulk copy would wait for ever.
-        if let ("cp", [_, _, size, barrier @ Operand::Address(..), ..]) =
-            (instruction.name(), &instruction.operands[..])
-        {
-            let (size, barrier) = (self.operand_text(size), self.operand_text(barrier));
-            put!(self.out, "@!{allowed} mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 {barrier}, {size};");
-        }
-        self.out.label(skipped);
-    }
-
-    fn decide(&mut self, index: usize, instruction: &Instruction) -> Temp {
-        let access = &self.facts.ssa.accesses[index];
-        let Limits { mut low, mut high, leeway } = self.limits_for(access, instruction);
-        let mut address = self.address(access, instruction);
-        if address.kind() != "b64" {
-            [address, low, high] = [address, low, high].map(|short| self.out.compute(64, "cvt.s64.s32", short));
-        }
-        let straddle = if self.facts.origins.may_straddle(access) { MAY_STRADDLE } else { 0 };
-        let flags =
-            self.out.compute(32, "or.b32", format_args!("{leeway}, {}", (access.align - 1) << ALIGN_SHIFT | straddle));
-        let (size, (launch, table), site) =
-            (self.value(access.size), self.context(), self.unit.first_site + self.facts.first_site + index);
-        let verdict = self.out.temp(32);
-        put!(
-            self.out,
-            "call ({verdict}), __cuguard_decide, ({address}, {low}, {high}, {launch}, {table}, {site}, {size}, {flags});"
-        );
-        verdict
     }
 }

@@ -7,6 +7,7 @@ use std::ops::Range;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Unit;
+use super::abi::{QUERY, Query};
 use super::bounds::{Holder, Limits};
 use super::hoist::Hoist;
 use super::writer::{Moment, Temp, Writer, put};
@@ -14,6 +15,10 @@ use crate::analysis::FunctionFacts;
 use crate::analysis::flow::{BlockId, LoopId};
 use crate::analysis::value::{Value, ValueId, Values};
 use crate::program::{Effect, Function, Instruction, Line, Register, Unsupported};
+
+/// In one function. Beyond these, the driver's compiler takes from ten seconds to many minutes.
+const MAX_CHECKS: usize = 3000;
+const MAX_SLOW_CALLS: usize = 1000;
 
 pub(super) struct Emitter<'e, 'a> {
     pub unit: &'e Unit<'e, 'a>,
@@ -38,6 +43,10 @@ pub(super) struct Emitter<'e, 'a> {
     /// Values and bounds already in registers for the current line.
     pub computed: FxHashMap<ValueId, Temp>,
     pub bounded: FxHashMap<ValueId, Limits>,
+    /// The root and the address width whose bounds the query holds.
+    pub asked_about: Option<(ValueId, u8)>,
+    pub has_halt: bool,
+    pub slow_calls: usize,
     phis: Vec<Vec<usize>>,
     /// The loops that have a second copy.
     copied: FxHashSet<LoopId>,
@@ -78,6 +87,9 @@ impl<'e, 'a> Emitter<'e, 'a> {
             line: 0,
             computed: FxHashMap::default(),
             bounded: FxHashMap::default(),
+            asked_about: None,
+            has_halt: false,
+            slow_calls: 0,
             phis,
             copied: FxHashSet::default(),
             inside_copy: None,
@@ -86,6 +98,9 @@ impl<'e, 'a> Emitter<'e, 'a> {
 
     /// Appends the body to `ptx`, and says whether it searches the table.
     pub fn run(mut self, ptx: &mut String) -> Result<bool, Unsupported> {
+        if self.unit.checked.count_ones(self.facts.first_site..self.facts.first_site + self.facts.ssa.accesses.len()) > MAX_CHECKS {
+            return Err(Unsupported::TooManyChecks);
+        }
         let (flow, function) = (&self.facts.flow, self.function);
         let mut hoists: FxHashMap<_, _> =
             (0..flow.loops.len()).filter_map(|id| Some((id, self.plan_hoist(id)?))).collect();
@@ -99,12 +114,19 @@ impl<'e, 'a> Emitter<'e, 'a> {
             }
             self.emit_block(block, Some(block + 1));
         }
+        if self.has_halt {
+            self.emit_halt();
+        }
         ptx.push_str("{\n");
         self.declare_registers(ptx);
         function.locals.iter().for_each(|&symbol| self.unit.declare(symbol, ptx));
+        _ = writeln!(ptx, ".local .align 8 .b8 {QUERY}[{}];", size_of::<Query>());
         let start = self.forget_remembered();
         self.out.finish(function, &start, ptx);
         ptx.push_str("}\n");
+        if self.slow_calls > MAX_SLOW_CALLS {
+            return Err(Unsupported::TooManyChecks);
+        }
         self.obstacle.map_or(Ok(self.looks_up), Err)
     }
 
@@ -180,7 +202,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
         for swept in hoist.ranges {
             for end in swept.ends {
                 let (address, limits) = (self.value(end), self.limits(swept.root));
-                passes = self.compare(address, &swept.span, limits, Some(passes));
+                passes = self.compare(address, &swept.span, limits, passes);
             }
         }
         put!(self.out, "@!{passes} bra $cg_block{header};");

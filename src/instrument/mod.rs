@@ -8,6 +8,7 @@ pub mod abi;
 mod bounds;
 mod checks;
 mod emit;
+mod exact;
 mod hoist;
 mod print;
 mod segments;
@@ -29,11 +30,27 @@ const MIN_VERSION: (u32, u32) = (6, 0);
 const STAND_INS: [(&str, &str); 2] =
     [("malloc", include_str!("../../kernels/malloc.ptx")), ("free", include_str!("../../kernels/free.ptx"))];
 
+/// What a rewritten kernel may take for granted. Where a failed check can only be a bug and the program will be stopped,
+/// the thread records it and exits: with no way back from the slow path, ptxas makes much faster code.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Policy {
+    /// The program is stopped at its first bad access.
+    pub halts: bool,
+    /// No pointer argument that a checked site uses has any leeway.
+    pub has_exact_pointers: bool,
+    /// Left alone, ptxas gives the slow path registers that cost every thread its occupancy.
+    pub max_registers: Option<u32>,
+    /// Lets ptxas fit the slow path's registers around the kernel's. That is faster than standard calls, but ptxas
+    /// gives up on it in some kernels that keep many predicates alive.
+    pub has_tailored_calls: bool,
+}
+
 /// What all the functions of one rewritten kernel share.
 struct Unit<'u, 'a> {
     program: &'u Program<'a>,
     analysis: &'u Analysis,
     checked: &'u SiteSet,
+    policy: Policy,
     /// Sorted.
     variables: Vec<SymbolId>,
     first_constant: usize,
@@ -87,7 +104,7 @@ pub struct Rewritten {
     version: (u32, u32),
     /// The architecture and its name.
     target: (u32, String),
-    /// The driver's functions, with any stand-ins, by name.
+    /// What follows the slow path once: the driver's functions with any stand-ins, by name.
     builtins: BTreeMap<String, String>,
     kernels: String,
     sites: usize,
@@ -100,12 +117,19 @@ pub struct Rewritten {
 }
 
 impl Rewritten {
-    pub fn add(&mut self, program: &Program, analysis: &Analysis, checked: &SiteSet) -> Result<(), Unsupported> {
+    pub fn add(
+        &mut self,
+        program: &Program,
+        analysis: &Analysis,
+        checked: &SiteSet,
+        policy: Policy,
+    ) -> Result<(), Unsupported> {
         let is_shared = |&symbol: &SymbolId| program.symbols[symbol].variable().is_some_and(is_shared_with_original);
         let unit = Unit {
             program,
             analysis,
             checked,
+            policy,
             variables: (0..program.symbols.len()).filter(is_shared).collect(),
             first_constant: Constants::WORDS + self.variables.len(),
             first_site: self.sites,
@@ -115,6 +139,13 @@ impl Rewritten {
         for index in (0..program.functions.len()).rev() {
             _ = writeln!(ptx, "\n{}", unit.head(index));
             self.looks_up |= Emitter::new(&unit, index).run(&mut ptx)?;
+        }
+        if !policy.has_tailored_calls {
+            // A function whose address is taken gets standard calls.
+            self.builtins.insert(
+                String::new(),
+                ".visible .global .u64 __cuguard_taken[2] = {__cuguard_decide, __cuguard_find};\n".into(),
+            );
         }
         self.kernels += &ptx;
         for symbol in &program.symbols {
@@ -197,6 +228,11 @@ impl Unit<'_, '_> {
             }
         };
         let name = &self.program.symbols[function.symbol].name;
-        format!("{kind} {name}(\n\t{}\n) {}", parameters.join(",\n\t"), function.text.directives)
+        let directives = function.text.directives;
+        // A kernel that has set its own limit may depend on it, as `setmaxnreg` does.
+        let has_limit = [".maxnreg", ".minnctapersm"].iter().any(|own| directives.contains(own));
+        let limit =
+            self.policy.max_registers.filter(|_| index == 0 && !has_limit).map(|count| format!(" .maxnreg {count}"));
+        format!("{kind} {name}(\n\t{}\n) {directives}{}", parameters.join(",\n\t"), limit.unwrap_or_default())
     }
 }

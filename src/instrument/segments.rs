@@ -9,7 +9,7 @@ use crate::analysis::Guarded;
 use crate::analysis::access::Access;
 use crate::analysis::affine::Terms;
 use crate::analysis::origin::{Origin, Window};
-use crate::analysis::value::ValueId;
+use crate::analysis::value::{Value, ValueId};
 use crate::program::{Effect, Instruction, Register};
 
 /// Further apart than this, merged offsets could overflow a 32-bit comparison.
@@ -133,8 +133,30 @@ impl Emitter<'_, '_> {
                 break;
             }
         }
-        let commit = commit.unwrap_or(last + 1);
+        // ptxas only widens neighbouring shared loads if they are not predicated, so those are checked up front.
+        let is_early = groups.list.iter().all(|group| self.can_check_at(start, group));
+        let commit = if is_early { start } else { commit.unwrap_or(last + 1) };
         Segment { lines: start..last + 1, commit, groups: groups.list, saved: self.clobbered_inputs(start..commit) }
+    }
+
+    /// Whether the group is in a shared variable, at an address that can be worked out before line `start`.
+    fn can_check_at(&self, start: usize, group: &Group) -> bool {
+        let access = &self.facts.ssa.accesses[group.members[0]];
+        let root = self.facts.origins.of(access.address, Window::Shared).map(|origin| self.values[origin.root].value);
+        let (mut seen, mut pending) = (FxHashSet::default(), vec![access.address]);
+        while let Some(value) = pending.pop().map(|id| self.values[id].value) {
+            match value {
+                Value::Opaque { line, .. } if (start..access.line).contains(&line) => return false,
+                _ => pending.extend(value.operands().into_iter().filter(|&operand| seen.insert(operand))),
+            }
+        }
+        let is_plain = |line| self.function.instruction(line).is_some_and(|instruction| instruction.guard.is_none());
+        let is_near = self.values.base_and_offset(access.address).1.unsigned_abs() < MAX_SPREAD as u64;
+        matches!(root, Some(Value::Symbol(_)))
+            && group.span.is_some()
+            && is_near
+            && is_plain(access.line)
+            && is_plain(start)
     }
 
     fn clobbered_inputs(&self, lines: Range<usize>) -> Vec<Register> {

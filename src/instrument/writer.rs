@@ -29,6 +29,10 @@ impl fmt::Display for Temp {
 }
 
 impl Temp {
+    pub fn bits(self) -> u8 {
+        [1, 16, 32, 64][self.class]
+    }
+
     /// The type with which to move it.
     pub fn kind(self) -> &'static str {
         CLASSES[self.class].1

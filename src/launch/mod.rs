@@ -2,6 +2,7 @@
 
 mod limits;
 mod planner;
+mod runs;
 
 use std::fmt;
 

@@ -29,6 +29,15 @@ pub struct Program<'a> {
     pub symbols: Vec<Symbol<'a>>,
 }
 
+impl Program<'_> {
+    /// Whether any instruction has one of these names.
+    pub fn uses(&self, names: &[&str]) -> bool {
+        let mut instructions =
+            self.functions.iter().flat_map(|function| function.instructions(0..function.lines.len()));
+        instructions.any(|(_, instruction)| names.contains(&instruction.name()))
+    }
+}
+
 pub struct Function<'a> {
     pub text: FunctionText<'a>,
     pub symbol: SymbolId,
@@ -117,4 +126,6 @@ pub enum Unsupported {
     ShortPointers,
     #[error("its parameters leave no room for cuguard's")]
     ParametersFull,
+    #[error("it has too many unproved accesses to compile checks for in reasonable time")]
+    TooManyChecks,
 }

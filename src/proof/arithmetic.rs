@@ -133,11 +133,8 @@ impl Prover<'_> {
             (Op::Xor, Some(a), Some(b)) => Some(Form::from(a ^ b)),
             (Op::And, _, Some(mask)) => self.masked(&a, mask as i64, bits),
             (Op::Xor, _, Some(-1)) => b.minus(&a),
-            // a | m is a + m less the bits that they share, and a ^ m is less twice those.
-            (_, _, Some(mask)) if mask.count_ones() <= 2 || op == Op::Or => {
-                let shared = self.masked(&a, mask as i64, bits)?;
-                a.offset(mask).combine(1, &shared, if op == Op::Or { -1 } else { -2 })
-            }
+            // With no bit in common, either is a sum.
+            (_, _, Some(mask)) if self.masked(&a, mask as i64, bits) == Some(Form::default()) => Some(a.offset(mask)),
             (Op::And, ..) => {
                 let zeros = a.trailing_zeros().max(b.trailing_zeros());
                 let (a, b) = (self.interpret(a, bits, false), self.interpret(b, bits, false));
@@ -175,10 +172,14 @@ impl Prover<'_> {
         if (left ^ (left << 1)).count_ones() > 6 {
             return self.unknown(Interval::new(0, left.into()), left.trailing_zeros());
         }
-        let spans = self.work.solver.interval(form);
-        let mut rounded = |bit: u32| match bit {
-            _ if bit >= bits.into() || (spans.low >= 0 && spans.high >> bit == 0) => Some(Form::default()),
-            _ => self.quotient(form, 1 << bit)?.times(1 << bit),
+        // Each quotient is taken from the one before, so that their definitions tie them to each other.
+        let (mut above, mut dropped) = (form.clone(), 0);
+        let mut rounded = |bit: u32| {
+            if bit >= bits.into() {
+                return Some(Form::default());
+            }
+            above = self.quotient(&above, 1 << (bit - std::mem::replace(&mut dropped, bit)))?;
+            above.times(1 << bit)
         };
         while left != 0 {
             let start = left.trailing_zeros();

@@ -124,6 +124,10 @@ impl Prover<'_> {
         if first == last || self.work.solver.within(&unwrapped, range) {
             return unwrapped;
         }
+        // Compilers also compare a value that is always negative as an unsigned one.
+        if (first, last) == (-1, 0) && self.work.solver.at_most(&unwrapped, range.low - 1) {
+            return unwrapped.offset(1 << bits);
+        }
         let zeros = unwrapped.trailing_zeros().min(u32::from(bits) - 1).min(32);
         let steps = Interval::new(range.low >> zeros, range.high >> zeros);
         let mut wrapped = self.named(Name::Wrapped(unwrapped, bits, signed), steps);
@@ -139,7 +143,16 @@ impl Prover<'_> {
         if floor_div(low, divisor) == floor_div(high, divisor) {
             return Some(whole.offset(floor_div(low, divisor)));
         }
-        self.simpler_quotient(&rest, divisor).or_else(|| self.quotient_atom(rest, divisor))?.plus(&whole)
+        if let Some(simpler) = self.simpler_quotient(&rest, divisor) {
+            return simpler.plus(&whole);
+        }
+        let atom = self.quotient_atom(rest, divisor)?;
+        let quotient = atom.plus(&whole)?;
+        // The definition alone would let it fall to just above -1.
+        if self.work.solver.interval(&quotient).low < 0 && self.work.solver.at_least(form, 0) {
+            self.work.solver.define_here(atom.terms[0].0, quotient.clone());
+        }
+        Some(quotient)
     }
 
     /// Finds the plain division in what compilers emit for a constant divisor: a multiplication and shifts.

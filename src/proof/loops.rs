@@ -15,7 +15,7 @@ use crate::analysis::flow::LoopId;
 use crate::analysis::value::{Relation, Value, ValueId};
 
 /// No loop gets this far before the hardware wears out.
-const MAX_ITERATIONS: i128 = 1 << 62;
+pub(super) const MAX_ITERATIONS: i128 = 1 << 62;
 /// A value that halves or doubles runs out within this many iterations.
 const MAX_ENUMERATED: i128 = 66;
 /// Enough for the stage index of a deep pipeline to settle.
@@ -65,7 +65,7 @@ impl Prover<'_> {
             Binding::Form(form) => form,
             Binding::Unknown => return Carried::Unknown,
         };
-        let first = self.work.solver.simplified(first);
+        let first = self.work.solver.simplified(first, MAX_ITERATIONS - 1);
         match self.summary.facts.steps[phi].map(|step| self.form(step)) {
             Some(step) if step.terms.is_empty() => Carried::Counter(first, step),
             Some(_) => Carried::Unknown,

@@ -5,11 +5,13 @@ use smallvec::SmallVec;
 
 use super::Prover;
 use super::form::{Form, Interval};
+use super::loops::MAX_ITERATIONS;
 use super::solver::Scope;
 use crate::analysis::value::ValueId;
 
 /// Each candidate is tried against every path, so a wide switch only gets a range.
 const MAX_CANDIDATES: usize = 3;
+const MAX_SWITCH_WIDTH: i128 = 16;
 
 /// Each path's scope, with the value's form there.
 pub(super) type Paths = SmallVec<[(Scope, Form); 2]>;
@@ -49,14 +51,17 @@ impl Prover<'_> {
         let form = |(scope, value)| {
             self.work.solver.enter(scope);
             let form = self.form(value);
-            (scope, self.work.solver.simplified(form))
+            (scope, self.work.solver.simplified(form, MAX_ITERATIONS - 1))
         };
         paths.into_iter().map(form).collect()
     }
 
     /// A form that holds in `joint` whichever path was taken. Leaves the solver in `joint`.
     pub(super) fn merge(&mut self, joint: Scope, paths: &Paths) -> Option<Form> {
-        let merged = self.common_form(joint, paths).or_else(|| self.enclosing_form(joint, paths));
+        let merged = self
+            .common_form(joint, paths)
+            .or_else(|| self.switched_form(joint, paths))
+            .or_else(|| self.enclosing_form(joint, paths));
         self.work.solver.enter(joint);
         merged
     }
@@ -81,6 +86,26 @@ impl Prover<'_> {
                 })
         };
         candidates.find(fits_all).cloned()
+    }
+
+    /// Two paths a constant apart, chosen by a test of a few low bits, as when a loop's remainder is done in halves.
+    fn switched_form(&mut self, joint: Scope, paths: &Paths) -> Option<Form> {
+        let [(skipped_scope, skipped), (taken_scope, taken)] = &paths[..] else { return None };
+        let distance = taken.minus(skipped)?.as_constant().filter(|_| self.outlives(skipped, joint))?;
+        let test = self
+            .work
+            .solver
+            .facts_between(joint, *taken_scope)
+            .into_iter()
+            .next()
+            .filter(|test| self.outlives(test, joint))?;
+        self.work.solver.enter(*skipped_scope);
+        self.work.solver.at_most(&test, -1).then_some(())?;
+        self.work.solver.enter(joint);
+        let Interval { low, high } = self.work.solver.range(&test);
+        // floor(test / width) is then 0 where the test passed, and -1 where it did not.
+        let width = Some((-low).max(high + 1)).filter(|width| (1..=MAX_SWITCH_WIDTH).contains(width))?;
+        self.quotient(&test, width)?.times(distance)?.plus(taken)
     }
 
     /// A new unknown over all paths' values, tied to the terms that they share.

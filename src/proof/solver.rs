@@ -25,6 +25,8 @@ struct AtomInfo {
     scope: Scope,
     /// Forms, in `Solver::relations`, that are non-negative by its meaning.
     definition: Range<usize>,
+    /// A further form that is non-negative, but only in that scope.
+    local: Option<(Scope, usize)>,
     /// Where the definition was added to the facts.
     exported: Option<Scope>,
 }
@@ -34,6 +36,8 @@ struct Fact {
     depth: usize,
     /// A form, in `Solver::relations`, that is non-negative.
     relation: Option<usize>,
+    /// The form that was assumed, even if a range says all of it.
+    assumed: Option<usize>,
     narrows: Option<(Atom, Interval)>,
     /// This atom equals this form, in `Solver::relations`.
     pins: Option<(Atom, usize)>,
@@ -70,7 +74,7 @@ impl Solver {
         self.ranges.clear();
         self.active.clear();
         self.spent = 0;
-        self.facts.push(Fact { parent: 0, depth: 0, relation: None, narrows: None, pins: None });
+        self.facts.push(Fact { parent: 0, depth: 0, relation: None, assumed: None, narrows: None, pins: None });
         self.path.push((0, None));
     }
 
@@ -120,7 +124,7 @@ impl Solver {
     }
 
     fn push(&mut self, relation: Option<usize>, narrows: Option<(Atom, Interval)>, pins: Option<(Atom, usize)>) {
-        self.facts.push(Fact { parent: self.scope(), depth: self.path.len(), relation, narrows, pins });
+        self.facts.push(Fact { parent: self.scope(), depth: self.path.len(), relation, assumed: None, narrows, pins });
         self.descend(self.facts.len() - 1);
     }
 
@@ -136,7 +140,7 @@ impl Solver {
 
     /// A new unknown. `range` must be that of a 64-bit type or narrower.
     pub fn atom(&mut self, range: Interval, scope: Scope) -> Atom {
-        self.atoms.push(AtomInfo { natural: range, scope, definition: 0..0, exported: None });
+        self.atoms.push(AtomInfo { natural: range, scope, definition: 0..0, local: None, exported: None });
         self.ranges.push(range);
         self.atoms.len() as Atom - 1
     }
@@ -214,8 +218,9 @@ impl Solver {
         if range.low > range.high {
             return false;
         }
-        let relation = (form.terms.len() > 1).then(|| self.store(form));
-        self.push(relation, Some((latest, range)), None);
+        let (is_relation, stored) = (form.terms.len() > 1, self.store(form));
+        self.push(is_relation.then_some(stored), Some((latest, range)), None);
+        self.facts.last_mut().into_iter().for_each(|fact| fact.assumed = Some(stored));
         rounded.is_none_or(|rounded| self.assume(rounded))
     }
 
@@ -231,9 +236,26 @@ impl Solver {
         }
     }
 
-    fn private_definition(&self, atom: Atom) -> Range<usize> {
+    fn private_definition(&self, atom: Atom) -> impl Iterator<Item = usize> + use<> {
         let atom = &self.atoms[atom as usize];
-        if atom.exported.is_some_and(|scope| self.holds(scope)) { 0..0 } else { atom.definition.clone() }
+        let local = atom.local.filter(|&(scope, _)| self.holds(scope)).map(|(_, relation)| relation);
+        let is_private = !atom.exported.is_some_and(|scope| self.holds(scope));
+        atom.definition.clone().chain(local).filter(move |_| is_private)
+    }
+
+    /// Records a form about `atom` that is non-negative in the current scope.
+    pub fn define_here(&mut self, atom: Atom, form: Form) {
+        self.atoms[atom as usize].local = Some((self.scope(), self.store(form)));
+    }
+
+    /// The facts that lead from `outer` to `inner`, outermost first.
+    pub fn facts_between(&self, outer: Scope, inner: Scope) -> SmallVec<[Form; 2]> {
+        let scopes = std::iter::successors(Some(inner), |&scope| Some(self.facts[scope].parent))
+            .take_while(|&scope| scope > outer);
+        let mut facts: SmallVec<[_; 2]> =
+            scopes.filter_map(|scope| self.facts[scope].assumed).map(|form| self.relations[form].clone()).collect();
+        facts.reverse();
+        facts
     }
 
     /// Assumes `form == 0`; false if that cannot be.
@@ -249,8 +271,9 @@ impl Solver {
         self.assume(form.negated()) && self.assume(form)
     }
 
-    /// The same value, with atoms that the current scope fixes replaced by what they equal.
-    pub fn simplified(&self, mut form: Form) -> Form {
+    /// The same value, with atoms that the current scope fixes replaced by what they equal. Those whose natural range
+    /// is at most `kept` wide stay even if they are one number here, since they may vary on other paths.
+    pub fn simplified(&self, mut form: Form, kept: i128) -> Form {
         for &(scope, _) in self.path.iter().rev() {
             if let Some((atom, equal)) = self.facts[scope].pins.filter(|&(atom, _)| form.coefficient(atom) != 0) {
                 form = form.substitute(atom, &self.relations[equal]).unwrap_or(form);
@@ -258,7 +281,12 @@ impl Solver {
         }
         let mut fixed = 0;
         form.terms.retain(|&mut (atom, factor)| {
-            self.ranges[atom as usize].point().inspect(|value| fixed += value * i128::from(factor)).is_none()
+            let Interval { low, high } = self.atoms[atom as usize].natural;
+            self.ranges[atom as usize]
+                .point()
+                .filter(|_| high - low > kept)
+                .inspect(|value| fixed += value * i128::from(factor))
+                .is_none()
         });
         form.offset(fixed)
     }

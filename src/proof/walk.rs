@@ -130,7 +130,7 @@ impl Prover<'_> {
             }
         }
         let is_aligned = |form: &Form| form.trailing_zeros() >= access.align.trailing_zeros();
-        Some(is_inside && (is_aligned(&address) || is_aligned(&solver.simplified(address))))
+        Some(is_inside && (is_aligned(&address) || is_aligned(&solver.simplified(address, 0))))
     }
 
     fn reach(&mut self, root: ValueId) -> Option<Reach> {

@@ -8,6 +8,7 @@ use anstyle::{AnsiColor, Style};
 
 use super::Unchecked;
 use crate::finding::{Finding, Severity, counted};
+use crate::source::brief;
 
 /// Templates make names of many thousand characters; the log keeps them whole.
 const MAX_TEXT_CHARS: usize = 600;
@@ -76,10 +77,4 @@ pub fn gaps(unchecked: &[Unchecked]) -> String {
         format!("cuguard: {subject}{}\n", inert(reason))
     };
     by_reason.into_iter().map(line).collect()
-}
-
-/// A demangled name without its return type, template arguments and parameters.
-pub fn brief(name: &str) -> String {
-    let name = name.strip_prefix("void ").unwrap_or(name).replace("(anonymous namespace)::", "");
-    name.split(['<', '(']).next().unwrap_or_default().into()
 }

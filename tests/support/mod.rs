@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test file uses a part")]
 
 pub mod fake;
+pub mod generator;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};

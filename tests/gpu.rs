@@ -1,0 +1,168 @@
+//! What only a GPU can show. These are ignored by default; `scripts/test --test gpu -- --ignored` runs them.
+
+mod support;
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Mutex;
+
+use support::generator::{Generated, Launch, Route};
+use support::{Outcome, cuguard, fixture, line_of, nvcc, outcome, succeed};
+
+/// Runs `check` on every item, on all cores, and fails with everything that went wrong.
+fn for_all<T: Send>(items: Vec<T>, check: impl Fn(T) -> Result<(), String> + Sync) {
+    let (count, queue, problems) = (items.len(), Mutex::new(items), Mutex::new(Vec::new()));
+    let next = || queue.lock().unwrap().pop();
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from).min(12) {
+            scope.spawn(|| {
+                std::iter::from_fn(next)
+                    .filter_map(|item| check(item).err())
+                    .for_each(|problem| problems.lock().unwrap().push(problem))
+            });
+        }
+    });
+    let problems = problems.into_inner().unwrap();
+    assert!(count > 0 && problems.is_empty(), "{} of {count} failed:\n{}", problems.len(), problems.join("\n"));
+}
+
+fn run(flags: &str, program: &Path, arguments: &str) -> Outcome {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let mut command = cuguard();
+    command
+        .args(["run", "--log"])
+        .arg(log.path())
+        .args(flags.split_whitespace())
+        .arg(program)
+        .args(arguments.split_whitespace());
+    outcome(&mut command).with_log(log.path())
+}
+
+fn expect(holds: bool, what: impl std::fmt::Display, outcome: &Outcome) -> Result<(), String> {
+    holds.then_some(()).ok_or_else(|| format!("{what} (status {:?})\n{}", outcome.status, outcome.stderr))
+}
+
+/// fixtures/cases/README.md describes a case's header.
+fn check_case(path: &Path, is_fixed: bool) -> Result<(), String> {
+    let (text, folder) = (std::fs::read_to_string(path).unwrap(), tempfile::tempdir().unwrap());
+    let header = |key: &str| {
+        text.lines().find_map(|line| line.strip_prefix("// ")?.strip_prefix(key)).unwrap_or_default().trim()
+    };
+    let (kind, kernel) = header("expect:").split_once(" in ").unwrap_or((header("expect:"), ""));
+    if kind == "clean" && !is_fixed {
+        return Ok(());
+    }
+    let (own, program) = (header("nvcc:"), folder.path().join("case"));
+    let target = [("-gencode", ""), ("-G", "-arch=sm_90"), ("", "-arch=sm_90 -lineinfo")]
+        .into_iter()
+        .find(|(flag, _)| own.contains(flag));
+    nvcc(
+        path,
+        &format!("-g -Ifixtures/cases {own} {} {}", target.unwrap().1, if is_fixed { "-DFIXED" } else { "" }),
+        &program,
+    );
+    // Between them, these two use both forms of check, with and without proofs.
+    ["", "--no-proofs --keep-going"].into_iter().try_for_each(|flags| {
+        let outcome = run(&format!("{flags} {}", header("cuguard:")), &program, "");
+        let name = format!("{} {flags} (fixed: {is_fixed})", path.display());
+        let Some(&first) = outcome.errors().first().filter(|_| !is_fixed) else {
+            let is_watched_by_design = text.contains("virtual")
+                || own.contains("-lcublas")
+                || (own.contains("-gencode") && !own.contains("-lineinfo"));
+            return expect(
+                is_fixed && outcome.status == Some(0) && (outcome.launches()[2] == 0 || is_watched_by_design),
+                name,
+                &outcome,
+            );
+        };
+        let is_placed = !text.contains("<- here") || first["line"] == line_of(path, "<- here");
+        let is_named = first["kernel"].as_str().unwrap_or_default().contains(kernel);
+        expect(outcome.status == Some(86) && first["kind"] == kind && is_named && is_placed, name, &outcome)
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn each_bug_is_caught_and_each_correct_program_is_silent() {
+    let listing = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    let cases = listing(fixture("cases"))
+        .flat_map(listing)
+        .filter(|path| path.extension().is_some_and(|ending| ending == "cu"));
+    for_all(cases.flat_map(|path| [(path.clone(), false), (path, true)]).collect(), |(path, is_fixed)| {
+        check_case(&path, is_fixed)
+    });
+}
+
+/// A kernel and a launch of it that touches both buffers, never below their starts; with the elements that each needs.
+fn well_behaved(seed: u64) -> Option<(Generated, Launch, [i128; 2])> {
+    let routes = [Route::Argument, Route::Argument, Route::Field, Route::Loaded, Route::Called, Route::Shared];
+    let (generated, mut rng) = (Generated::new(seed, &routes), fastrand::Rng::with_seed(seed));
+    let limit = if generated.buffers[1].0 == Route::Shared { 4000 } else { 1 << 20 };
+    let lengths = |launch| {
+        let [first, second] =
+            generated.touched(launch)?.map(|range| range.filter(|&(low, high)| low >= 0 && (1..limit).contains(&high)));
+        Some((launch, [first?.1 + 1, second?.1 + 1]))
+    };
+    let (launch, lengths) = (0..8).map(|_| Launch::random(&mut rng, false)).find_map(lengths)?;
+    Some((generated, launch, lengths))
+}
+
+fn check_generated(kernels: &[(Generated, Launch, [i128; 2])]) -> Result<(), String> {
+    let (mut source, mut cases) = (format!("#include {:?}\n", fixture("generated.h")), String::new());
+    for (generated, Launch { grid: [gx, gy], block: [bx, by], scalars: [n, m] }, lengths) in kernels {
+        let [(_, a), (route, b)] = generated.buffers;
+        let (name, bytes, is_shared) =
+            (&generated.name, [lengths[0] * a as i128, lengths[1] * b as i128], route == Route::Shared);
+        source += &generated.to_string();
+        _ = writeln!(
+            cases,
+            "{{{name}, {{{gx}, {gy}}}, {{{bx}, {by}}}, {n}, {m}, {{{}, {}}}, {{{a}, {b}}}, {is_shared}}},",
+            bytes[0], bytes[1]
+        );
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let [file, program] = ["generated.cu", "generated"].map(|name| folder.path().join(name));
+    std::fs::write(
+        &file,
+        format!("{source}int main(int argc, char **argv) {{ return run({{{cases}}}, argc, argv); }}\n"),
+    )
+    .unwrap();
+    nvcc(&file, "-arch=sm_90 -lineinfo", &program);
+    let native = succeed(&mut Command::new(&program));
+    for flags in ["", "--no-proofs", "--keep-going"] {
+        let exact = run(flags, &program, "");
+        expect(
+            exact.status == Some(0) && exact.stdout == native && exact.launches()[2] == 0,
+            format!("exact buffers, {flags}"),
+            &exact,
+        )?;
+    }
+    for buffer in 0..2 {
+        let short = run("--keep-going", &program, &buffer.to_string());
+        for (generated, launch, _) in kernels {
+            let is_at_the_end = |error: &&serde_json::Value| {
+                error["kind"] == "out-of-bounds" && error["extent"]["offset"] == error["extent"]["buffer_size"]
+            };
+            let own: Vec<_> = short.errors().into_iter().filter(|error| error["kernel"] == *generated.name).collect();
+            (!own.is_empty() && own.iter().all(is_at_the_end))
+                .then_some(())
+                .ok_or_else(|| format!("buffer {buffer} short in {launch:?}: {own:?}\n{generated}"))?;
+        }
+        let stopped = run("", &program, &format!("{buffer} {buffer}"));
+        expect(
+            stopped.kinds().first() == Some(&"out-of-bounds") && stopped.stdout.is_empty(),
+            &kernels[buffer].0,
+            &stopped,
+        )?;
+    }
+    Ok(())
+}
+
+/// A buffer one element short also shows that no proof waves the launch through.
+#[test]
+#[ignore = "needs a GPU"]
+fn generated_kernels_pass_with_exact_buffers_and_are_caught_one_element_short() {
+    let kernels: Vec<_> = (0..).filter_map(well_behaved).take(1080).collect();
+    for_all(kernels.chunks(90).collect(), check_generated);
+}
