@@ -24,6 +24,8 @@ const COPIED_ATTRIBUTES: [u32; 7] = [8, 9, 11, 12, 13, 14, 15];
 const REGISTERS_ATTRIBUTE: u32 = 4;
 /// Up to this many registers cost no occupancy on any GPU.
 const FREE_REGISTERS: u32 = 32;
+/// For checks. With fewer, kernels that chase pointers spill; with more, others lose occupancy.
+const EXTRA_REGISTERS: u32 = 16;
 const MAX_REGISTERS: u32 = 255;
 
 pub struct Variant {
@@ -130,8 +132,7 @@ impl Variant {
     fn build(need: &Need, kernel: &Arc<Kernel>, checked: SiteSet) -> Result<Arc<Self>, WhyWatched> {
         let Need { session, context, most_registers, .. } = *need;
         let used_pointers = kernel.pointers_used_by(&checked);
-        let headroom: u32 = std::env::var("XH").map_or(8, |x| x.parse().unwrap());
-        let registers = (need.own_registers + headroom).next_multiple_of(8).clamp(FREE_REGISTERS, MAX_REGISTERS);
+        let registers = (need.own_registers + EXTRA_REGISTERS).next_multiple_of(8).clamp(FREE_REGISTERS, MAX_REGISTERS);
         let policy = Policy {
             halts: !session.settings.keep_going,
             has_exact_pointers: are_exact(&used_pointers, need.plan),

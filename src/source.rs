@@ -38,6 +38,11 @@ pub fn is_system_header(path: &str) -> bool {
         || path.contains("/triton/language/")
 }
 
+/// The text of a user's file: UTF-8, unless a byte-order mark says otherwise.
+pub fn decode(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
 pub fn demangle(name: &str) -> String {
     let symbol = name.starts_with("_Z").then(|| cpp_demangle::Symbol::new(name).ok()).flatten();
     symbol.and_then(|symbol| symbol.demangle().ok()).unwrap_or_else(|| name.into())

@@ -18,13 +18,13 @@ fn for_all<T: Send>(items: Vec<T>, check: impl Fn(T) -> Result<(), String> + Syn
         for _ in 0..std::thread::available_parallelism().map_or(1, usize::from).min(12) {
             scope.spawn(|| {
                 std::iter::from_fn(next)
-                    .filter_map(|item| check(item).err())
+                    .filter_map(|item| check(item).inspect_err(|problem| eprintln!("{problem}")).err())
                     .for_each(|problem| problems.lock().unwrap().push(problem))
             });
         }
     });
     let problems = problems.into_inner().unwrap();
-    assert!(count > 0 && problems.is_empty(), "{} of {count} failed:\n{}", problems.len(), problems.join("\n"));
+    assert!(count > 0 && problems.is_empty(), "{} of {count} failed", problems.len());
 }
 
 fn run(flags: &str, program: &Path, arguments: &str) -> Outcome {

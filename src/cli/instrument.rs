@@ -34,12 +34,7 @@ pub fn run(Arguments { input, output }: &Arguments) -> anyhow::Result<()> {
         let added = program.and_then(|mut program| {
             program.tag_symbols(count);
             let analysis = Analysis::of(&program);
-            Ok(rewritten.add(
-                &program,
-                &analysis,
-                &analysis.sites_needing_checks(),
-                POLICY,
-            )?)
+            Ok(rewritten.add(&program, &analysis, &analysis.sites_needing_checks(), POLICY)?)
         });
         added.unwrap_or_else(|why| super::say(format_args!("left out {}: {why}", demangle(name))));
     })?;

@@ -10,6 +10,7 @@ pub use fatbin::{HEADER_BYTES as FATBIN_HEADER_BYTES, is_fatbin, length as fatbi
 use object::{Object, ObjectSection};
 
 use crate::ptx::{Module, SyntaxError};
+use crate::source::decode;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ImageError {
@@ -70,7 +71,7 @@ impl<'a> Image<'a> {
         let file = |bytes: &'a [u8]| match bytes {
             _ if is_fatbin(bytes) => fatbin::entries(bytes),
             [0x7f, b'E', b'L', b'F', ..] => Ok(bare(Format::Cubin, bytes)),
-            _ if memchr::memmem::find(bytes, b".version").is_some() => Ok(bare(Format::Ptx, bytes)),
+            _ if decode(bytes).contains(".version") => Ok(bare(Format::Ptx, bytes)),
             _ => Err(ImageError::Foreign),
         };
         Ok(Self { files: parts.into_iter().map(file).collect::<Result<_, _>>()? })
@@ -142,7 +143,7 @@ impl Code<'_> {
         let bytes: Cow<[u8]> = self.payload.bytes()?;
         match self.format {
             Format::Cubin => cubin::embedded_ptx(&bytes),
-            Format::Ptx => Ok(Some(String::from_utf8_lossy(&bytes).trim_end_matches('\0').into())),
+            Format::Ptx => Ok(Some(decode(&bytes).trim_end_matches('\0').into())),
         }
     }
 }

@@ -98,7 +98,9 @@ impl<'e, 'a> Emitter<'e, 'a> {
 
     /// Appends the body to `ptx`, and says whether it searches the table.
     pub fn run(mut self, ptx: &mut String) -> Result<bool, Unsupported> {
-        if self.unit.checked.count_ones(self.facts.first_site..self.facts.first_site + self.facts.ssa.accesses.len()) > MAX_CHECKS {
+        if self.unit.checked.count_ones(self.facts.first_site..self.facts.first_site + self.facts.ssa.accesses.len())
+            > MAX_CHECKS
+        {
             return Err(Unsupported::TooManyChecks);
         }
         let (flow, function) = (&self.facts.flow, self.function);

@@ -30,7 +30,9 @@ impl Emitter<'_, '_> {
             _ => self.unit.policy.has_exact_pointers && self.passed_by_host(root).is_some(),
         };
         self.unit.policy.halts
-            && origin.is_some_and(|origin| !origin.is_rounded && self.facts.with_sources([origin.root]).into_iter().all(is_exact))
+            && origin.is_some_and(|origin| {
+                !origin.is_rounded && self.facts.with_sources([origin.root]).into_iter().all(is_exact)
+            })
     }
 
     /// What a skipped instruction gives: zero, and true for a wait, so that nothing spins on it.

@@ -87,7 +87,7 @@ impl Prover<'_> {
                 self.form(address).combine(1, &distance, WINDOW as i64)
             }
             Value::Binary(op, a, b) => self.binary(op, a, b, node.bits),
-            Value::Select { condition, yes, no } => self.select(condition, yes, no),
+            Value::Select { condition, yes, no } => self.select(id, condition, yes, no),
             Value::Const(_) | Value::Undefined | Value::Opaque { .. } | Value::Compare(..) => None,
         }
     }

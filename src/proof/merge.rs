@@ -7,6 +7,7 @@ use super::Prover;
 use super::form::{Form, Interval};
 use super::loops::MAX_ITERATIONS;
 use super::solver::Scope;
+use super::walk::Reach;
 use crate::analysis::value::ValueId;
 
 /// Each candidate is tried against every path, so a wide switch only gets a range.
@@ -31,19 +32,52 @@ impl Lattice {
 }
 
 impl Prover<'_> {
-    pub(super) fn select(&mut self, condition: ValueId, yes: ValueId, no: ValueId) -> Option<Form> {
+    pub(super) fn select(&mut self, id: ValueId, condition: ValueId, yes: ValueId, no: ValueId) -> Option<Form> {
         if let Some(truth) = self.decided(condition) {
             return Some(self.form(if truth { yes } else { no }));
         }
-        let (joint, mut paths) = (self.work.solver.scope(), Paths::new());
+        let (joint, mut paths, mut sides) = (self.work.solver.scope(), Paths::new(), SmallVec::<[_; 2]>::new());
         // Both are worked out here first, so that the unknowns in them outlive the two sides.
-        for (truth, form) in [(true, self.form(yes)), (false, self.form(no))] {
+        for (truth, side, form) in [(true, yes, self.form(yes)), (false, no, self.form(no))] {
             if self.assume(condition, truth) {
                 paths.push((self.work.solver.scope(), form));
+                sides.push(side);
             }
             self.work.solver.enter(joint);
         }
-        self.merge(joint, &paths)
+        self.merge_values(id, joint, &paths, &sides)
+    }
+
+    /// As [`Self::merge`], for the node `id` and the values on its paths, which may point into different buffers.
+    pub(super) fn merge_values(
+        &mut self,
+        id: ValueId,
+        joint: Scope,
+        paths: &Paths,
+        values: &[ValueId],
+    ) -> Option<Form> {
+        self.work.merged_reaches.remove(&id);
+        let pointer =
+            (self.summary.facts.origins.root(id) == Some(id)).then(|| self.merge_pointers(id, joint, paths, values));
+        pointer.flatten().or_else(|| self.merge(joint, paths))
+    }
+
+    /// An unknown address, of which only its distances from the two ends of its buffer are known.
+    fn merge_pointers(&mut self, id: ValueId, joint: Scope, paths: &Paths, values: &[ValueId]) -> Option<Form> {
+        let (mut behind, mut ahead, mut zeros) = (Paths::new(), Paths::new(), u32::MAX);
+        for ((scope, form), &value) in paths.iter().zip(values) {
+            self.work.solver.enter(*scope);
+            let reach = self.reach(self.summary.facts.origins.root(value)?)?;
+            let offset = form.minus(&reach.start)?;
+            ahead.push((*scope, reach.length.minus(&offset)?));
+            behind.push((*scope, offset));
+            zeros = zeros.min(form.trailing_zeros());
+        }
+        let (behind, ahead) = (self.merge(joint, &behind)?, self.merge(joint, &ahead)?);
+        let address = self.unknown(Interval::of_type(self.summary.facts.ssa.values[id].bits, true), zeros)?;
+        let reach = Reach { start: address.minus(&behind)?, length: behind.plus(&ahead)?, pointer: None };
+        self.work.merged_reaches.insert(id, (joint, reach));
+        Some(address)
     }
 
     /// The value on each path, ready for [`Self::merge`]. Leaves the solver in the last path's scope.

@@ -54,6 +54,8 @@ pub struct Workspace {
     phis: Vec<Binding>,
     /// The scope on each block's first two outgoing edges; `None` where no thread can go.
     exits: Vec<[Option<Scope>; 2]>,
+    /// For pointers merged from different buffers, with the scope in which that was worked out.
+    merged_reaches: FxHashMap<ValueId, (Scope, walk::Reach)>,
     named: FxHashMap<Name, Atom>,
     quotients: FxHashMap<Atom, (Form, i64)>,
 }
@@ -100,6 +102,7 @@ pub fn prove(summary: &Summary, inputs: Inputs, work: &mut Workspace) -> Verdict
     };
     let values = &summary.facts.ssa.values;
     work.solver.reset();
+    work.merged_reaches.clear();
     work.named.clear();
     work.quotients.clear();
     work.memo.clear();

@@ -14,11 +14,12 @@ use crate::analysis::value::{Value, ValueId};
 pub(super) type Ways = SmallVec<[(usize, Scope); 4]>;
 
 /// The bytes that a root may reach.
-struct Reach {
-    start: Form,
-    length: Form,
+#[derive(Clone)]
+pub(super) struct Reach {
+    pub start: Form,
+    pub length: Form,
     /// Its position among the kernel's pointers, if it is one.
-    pointer: Option<usize>,
+    pub pointer: Option<usize>,
 }
 
 impl Prover<'_> {
@@ -76,7 +77,9 @@ impl Prover<'_> {
         }
         let joint = self.work.solver.scope();
         let paths = self.along(ways.iter().map(|&(position, scope)| (scope, inputs[position])));
-        self.merge(joint, &paths).map_or(Binding::Unknown, Binding::Form)
+        let values: SmallVec<[_; 2]> = ways.iter().map(|way| inputs[way.0]).collect();
+        self.merge_values(self.summary.facts.ssa.values.phis[phi].node, joint, &paths, &values)
+            .map_or(Binding::Unknown, Binding::Form)
     }
 
     pub(super) fn visit(&mut self, block: BlockId) {
@@ -133,7 +136,7 @@ impl Prover<'_> {
         Some(is_inside && (is_aligned(&address) || is_aligned(&solver.simplified(address, 0))))
     }
 
-    fn reach(&mut self, root: ValueId) -> Option<Reach> {
+    pub(super) fn reach(&mut self, root: ValueId) -> Option<Reach> {
         self.nesting += 1;
         let reach = if self.nesting < super::evaluate::MAX_NESTING { self.reach_of(root) } else { None };
         self.nesting -= 1;
@@ -166,11 +169,16 @@ impl Prover<'_> {
             Value::Phi(phi) if let Binding::Same(value) = self.work.phis[phi] => {
                 return self.reach(facts.origins.root(value)?);
             }
-            Value::Select { condition, yes, no } => {
-                let chosen = if self.decided(condition)? { yes } else { no };
-                return self.reach(facts.origins.root(chosen)?);
+            Value::Select { condition, yes, no } if let Some(truth) = self.decided(condition) => {
+                return self.reach(facts.origins.root(if truth { yes } else { no })?);
             }
-            _ => return None,
+            // A loop's header keeps none: that would only describe its first iteration.
+            Value::Phi(phi) if facts.flow.loop_headed_by(facts.ssa.values.phis[phi].block).is_some() => return None,
+            _ => {
+                self.form(root);
+                let (scope, reach) = self.work.merged_reaches.get(&root)?;
+                return self.work.solver.holds(*scope).then(|| reach.clone());
+            }
         };
         Some(Reach { start: self.form(source), length, pointer: None })
     }

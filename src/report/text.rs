@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::io::{BufRead, BufReader, IsTerminal, Read};
+use std::io::IsTerminal;
 
 use anstyle::{AnsiColor, Style};
 
 use super::Unchecked;
 use crate::finding::{Finding, Severity, counted};
-use crate::source::brief;
+use crate::source::{brief, decode};
 
 /// Templates make names of many thousand characters; the log keeps them whole.
 const MAX_TEXT_CHARS: usize = 600;
@@ -36,10 +36,8 @@ pub fn inert(text: &str) -> String {
 }
 
 pub fn source_line(file: &str, line: u32) -> Option<String> {
-    std::fs::metadata(file).ok().filter(std::fs::Metadata::is_file)?;
-    let mut lines = BufReader::new(std::fs::File::open(file).ok()?.take(MAX_SOURCE_BYTES)).split(b'\n');
-    let bytes = lines.nth(line.checked_sub(1)? as usize)?.ok()?;
-    Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim_end().into())
+    std::fs::metadata(file).ok().filter(|file| file.is_file() && file.len() <= MAX_SOURCE_BYTES)?;
+    decode(&std::fs::read(file).ok()?).lines().nth(line.checked_sub(1)? as usize).map(|text| text.trim_end().into())
 }
 
 pub fn finding(finding: &Finding, colour: bool) -> String {
