@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::context::Context;
+use super::ffi::Handle;
 use super::{driver, os};
 use crate::finding::Foreign;
 use crate::instrument::abi::{Bounds, Leeway, Table};
@@ -20,6 +21,8 @@ const DEVICE_FLOOR: u64 = 1 << 32;
 pub struct Buffers {
     memory: RwLock<Memory>,
     epoch: AtomicU64,
+    /// As `epoch`, but pool blocks do not count.
+    driver_epoch: AtomicU64,
     /// The latest table, with the epoch and the floor that it was made for.
     table: Mutex<Option<((u64, u64), Arc<Table>)>>,
     /// Some kernel may have used the device heap unseen.
@@ -32,6 +35,17 @@ impl Buffers {
     }
 
     pub fn change<T>(&self, change: impl FnOnce(&mut Memory) -> T) -> T {
+        self.change_blocks(|memory| {
+            self.driver_epoch.fetch_add(1, Release);
+            change(memory)
+        })
+    }
+
+    pub fn driver_epoch(&self) -> u64 {
+        self.driver_epoch.load(Acquire)
+    }
+
+    pub fn change_blocks<T>(&self, change: impl FnOnce(&mut Memory) -> T) -> T {
         let mut memory = self.memory.write();
         self.epoch.fetch_add(1, Release);
         change(&mut memory)
@@ -49,7 +63,7 @@ impl Buffers {
 
     pub fn table(&self, context: &Context) -> Arc<Table> {
         let (mut latest, memory) = (self.table.lock(), self.read());
-        let key = (self.epoch(), if context.reaches_host_memory { NULL_REACH } else { DEVICE_FLOOR });
+        let key = (self.driver_epoch(), if context.reaches_host_memory { NULL_REACH } else { DEVICE_FLOOR });
         let make = || (key, Arc::new(Table::new(&memory.table_entries(), key.1, !self.distrusts_heap.load(Relaxed))));
         let current = latest.take().filter(|(made_for, _)| *made_for == key).unwrap_or_else(make);
         Arc::clone(&latest.insert(current).1)
@@ -57,15 +71,27 @@ impl Buffers {
 }
 
 /// The buffers as one context's kernels see them.
-pub struct Seen<'s>(pub &'s Buffers, pub &'s Context);
+pub struct Seen<'s> {
+    pub buffers: &'s Buffers,
+    pub context: &'s Context,
+    /// The kernel, if this is for a graph's node.
+    pub replayed: Option<Handle>,
+}
 
 impl BufferView for Seen<'_> {
     fn epoch(&self) -> u64 {
-        self.0.epoch()
+        self.buffers.epoch()
     }
 
     fn tracked(&self, pointer: u64) -> Option<Bounds> {
-        self.0.read().bounds(pointer)
+        let memory = self.buffers.read();
+        let captured = self.replayed.and_then(|kernel| memory.blocks.captured(kernel, pointer));
+        let whole = memory.bounds(pointer)?;
+        Some(captured.filter(|_| !whole.range.is_empty()).map_or(whole, |range| Bounds { range, leeway: Leeway::None }))
+    }
+
+    fn is_ambiguous(&self, pointer: u64) -> bool {
+        self.buffers.read().is_ambiguous(pointer)
     }
 
     fn bounds(&self, pointer: u64) -> Bounds {
@@ -77,7 +103,7 @@ impl BufferView for Seen<'_> {
         let known = || driver::range_of(pointer).map(|range| Bounds { range, leeway: Leeway::Untracked });
         self.tracked(pointer).or_else(known).unwrap_or_else(|| match os::classify(pointer) {
             Foreign::Reserved => nothing(Leeway::Untracked),
-            Foreign::Host if self.1.reaches_host_memory => nothing(Leeway::Untracked),
+            Foreign::Host if self.context.reaches_host_memory => nothing(Leeway::Untracked),
             Foreign::Host | Foreign::Unmapped => nothing(Leeway::LiveBuffers),
         })
     }

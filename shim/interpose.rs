@@ -27,18 +27,12 @@ impl RealSymbol {
     }
 
     pub fn address(&self) -> Option<usize> {
-        if let known @ 1.. = self.address.load(Relaxed) {
-            return Some(known);
-        }
-        // SAFETY: the handle is from `dlopen`, and the name ends in a zero.
-        let found = unsafe { real_dlsym()(driver()?, self.name.as_ptr().cast()) }.expose_provenance();
-        self.address.store(found, Relaxed);
-        // SAFETY: a missing optional function must not show up in the program's `dlerror`.
-        if found == 0 {
-            unsafe { libc::dlerror() };
-            None
-        } else {
-            Some(found)
+        match self.address.load(Relaxed) {
+            0 => {
+                let (driver, name) = (driver()?, CStr::from_bytes_with_nul(self.name.as_bytes()).ok()?);
+                quiet_lookup(Some(driver), name).inspect(|&found| self.address.store(found, Relaxed))
+            }
+            known => Some(known),
         }
     }
 }
@@ -54,6 +48,25 @@ fn driver() -> Option<*mut c_void> {
         );
     }
     Some(HANDLE.load(Acquire) as *mut c_void).filter(|handle| !handle.is_null())
+}
+
+/// A symbol of a library that the program has loaded.
+pub fn symbol_in(library: &CStr, name: &CStr) -> Option<usize> {
+    // SAFETY: with `RTLD_NOLOAD` no code runs. The reference is kept, so that the address stays valid.
+    let handle = unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_LAZY) };
+    quiet_lookup(Some(handle).filter(|handle| !handle.is_null()), name)
+}
+
+/// The definition that one of the shim's exports hides.
+pub fn symbol_after(name: &CStr) -> Option<usize> {
+    quiet_lookup(Some(libc::RTLD_NEXT), name)
+}
+
+/// A failure must not show up in the program's `dlerror`.
+fn quiet_lookup(handle: Option<*mut c_void>, name: &CStr) -> Option<usize> {
+    // SAFETY: the handle is from `dlopen`, or a pseudo-handle.
+    let (found, _) = unsafe { (handle.map(|handle| real_dlsym()(handle, name.as_ptr())), libc::dlerror()) };
+    found.map(<*mut c_void>::expose_provenance).filter(|&address| address != 0)
 }
 
 extern "C" fn real_dlsym() -> Dlsym {

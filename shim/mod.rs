@@ -1,4 +1,4 @@
-//! The preloaded library. `unsafe` is confined to `api`, `driver`, `ffi`, `interpose`, `os` and `unwind`.
+//! The preloaded library. `unsafe` is confined to `api`, `driver`, `ffi`, `interpose`, `os`, `pools` and `unwind`.
 
 mod api;
 mod blame;
@@ -17,6 +17,7 @@ mod interpose;
 mod kernels;
 mod modules;
 mod os;
+mod pools;
 mod reporter;
 mod session;
 mod symbols;

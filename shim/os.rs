@@ -39,6 +39,25 @@ pub fn classify(address: u64) -> Foreign {
     String::from_utf8_lossy(&maps).lines().find_map(holding).unwrap_or(Foreign::Unmapped)
 }
 
+/// Writes one word that the loader may have made read-only, and leaves its page writable.
+///
+/// # Safety
+/// `word` must be an aligned word of a loaded object's data.
+pub unsafe fn overwrite(word: *mut usize, value: usize) {
+    const PAGE: usize = 4096;
+    // SAFETY: the caller's promise; other threads see the old or the new value.
+    unsafe {
+        if libc::mprotect(
+            word.map_addr(|address| address & !(PAGE - 1)).cast(),
+            PAGE,
+            libc::PROT_READ | libc::PROT_WRITE,
+        ) == 0
+        {
+            std::sync::atomic::AtomicUsize::from_ptr(word).store(value, std::sync::atomic::Ordering::Release);
+        }
+    }
+}
+
 /// Starts a thread that never takes the program's signals.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     // SAFETY: the sets are initialised by `sigfillset` and `pthread_sigmask` before they are read.

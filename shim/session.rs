@@ -66,6 +66,7 @@ impl Session {
             // The library has its own copy of the standard library, so this is not the program's hook.
             std::panic::set_hook(Box::new(|panic| reporter::say(&format!("internal error: {panic}"))));
         });
+        super::pools::watch_torch_requests();
         let settings = Settings::from_environment().unwrap_or_else(|error| {
             reporter::say(&format!(
                 "a CUGUARD_* variable is wrong: {}",

@@ -61,7 +61,7 @@ impl Zones {
 impl Session {
     /// Before a watched launch: arms the zones on both sides of each buffer that its arguments point into.
     pub fn expose_zones(&self, context: &'static Context, lane: &Lane, record: &Record, seen: &mut SeenPointers) {
-        let now = (self.zones.scans.load(Relaxed), self.buffers.epoch());
+        let now = (self.zones.scans.load(Relaxed), self.buffers.driver_epoch());
         if std::mem::replace(&mut seen.valid_for, now) != now || seen.words.len() > MAX_SEEN {
             seen.words.clear();
         }

@@ -199,7 +199,13 @@ impl KernelWork {
         let kernel = self.memo.kernel(session)?;
         let arguments = own.laid_out(&kernel.parameter_offsets).ok_or(WhyWatched::OddArguments)?;
         let workspace = (!session.settings.no_proofs).then_some(&mut scratch.workspace);
-        let plan = self.memo.plan(Seen(&session.buffers, context), &kernel, &shape, &arguments, workspace);
+        let plan = self.memo.plan(
+            Seen { buffers: &session.buffers, context, replayed: Some(self.memo.loaded.function) },
+            &kernel,
+            &shape,
+            &arguments,
+            workspace,
+        );
         let tier = tier_of(&kernel, &plan);
         self.may_fault = kernel.may_fault;
         if session.settings.verbose {

@@ -74,6 +74,9 @@ pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Su
         let is_captured = session.is_capturing(request.stream);
         let dispatch =
             Dispatch { session, context, request, submit, number: session.history.number((!is_captured).into()) };
+        if is_captured {
+            note_captured_blocks(session, memo, request);
+        }
         // The driver refuses an invalid launch itself, with its own code and side effects.
         let status = if is_valid && !is_captured { dispatch.in_best_tier(memo, scratch) } else { original() };
         if !status.is_ok() {
@@ -81,6 +84,17 @@ pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Su
         }
         status
     })
+}
+
+/// By the time of a replay, a pool will have handed the same addresses out as other blocks.
+fn note_captured_blocks(session: &Session, memo: &mut Memo, request: &Request) -> Option<()> {
+    let kernel = memo.kernel(session).ok().filter(|_| !session.buffers.read().blocks.is_empty())?;
+    let arguments = request.arguments.laid_out(&kernel.parameter_offsets)?;
+    let pointers = kernel.summary.pointers.iter().map(|(pointer, _)| arguments.read(pointer.index, pointer.offset, 8));
+    session
+        .buffers
+        .change_blocks(|memory| pointers.for_each(|pointer| memory.blocks.capture(memo.loaded.function, pointer)));
+    Some(())
 }
 
 /// The kernel's attributes may have been changed in a way that no hook saw.
@@ -144,7 +158,13 @@ impl Dispatch<'_> {
         let kernel = memo.kernel(session)?;
         let arguments = request.arguments.laid_out(&kernel.parameter_offsets).ok_or(WhyWatched::OddArguments)?;
         let workspace = (!session.settings.no_proofs).then_some(&mut scratch.workspace);
-        let plan = memo.plan(Seen(&session.buffers, context), &kernel, &request.shape, &arguments, workspace);
+        let plan = memo.plan(
+            Seen { buffers: &session.buffers, context, replayed: None },
+            &kernel,
+            &request.shape,
+            &arguments,
+            workspace,
+        );
         let tier = tier_of(&kernel, &plan);
         if session.settings.verbose {
             memo.loaded.announce(&kernel, &plan, tier);

@@ -35,11 +35,13 @@ pub fn run(Arguments { settings, command }: &Arguments, matches: &ArgMatches) ->
     })?;
     let tallies = std::path::absolute(folder.path().join("tallies"))?;
     std::fs::create_dir(&tallies)?;
-    // What the user preloads stays first, as AddressSanitizer demands.
-    let preload: Vec<_> =
-        std::env::var_os("LD_PRELOAD").into_iter().filter(|own| !own.is_empty()).chain([library.into()]).collect();
+    let own = |variable| std::env::var_os(variable).filter(|own| !own.is_empty());
+    let join = |parts: [Option<OsString>; 2]| Vec::from_iter(parts.into_iter().flatten()).join(OsStr::new(":"));
     let mut child = Command::new(&command[0]);
-    child.args(&command[1..]).env("LD_PRELOAD", preload.join(OsStr::new(":"))).env(tally::FOLDER_VARIABLE, &tallies);
+    child.args(&command[1..]).env(tally::FOLDER_VARIABLE, &tallies);
+    child.env("PYTHONPATH", join([library.parent().map(Into::into), own("PYTHONPATH")]));
+    // What the user preloads stays first, as AddressSanitizer demands.
+    child.env("LD_PRELOAD", join([own("LD_PRELOAD"), Some(library.into())]));
     for flag in Settings::command().get_arguments() {
         child.envs(flag.get_env().zip(matches.get_raw(flag.get_id().as_str()).and_then(Iterator::last)));
     }

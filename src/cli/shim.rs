@@ -9,7 +9,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+const LIBRARY_NAME: &str = "libcuguard.so";
 static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
+
+static PYTHON_STARTUP: &[u8] = include_bytes!("../../python/startup/sitecustomize.py");
 
 pub fn run() -> Result<()> {
     super::print(&[in_cache()?.as_os_str().as_bytes(), b"\n"].concat())
@@ -20,6 +23,7 @@ pub fn in_cache() -> Result<PathBuf> {
     unpack(&folder).with_context(|| format!("cannot keep the library in {}", folder.display()))
 }
 
+/// Returns the library's path. Its folder also holds what Python runs as it starts.
 pub fn unpack(folder: &Path) -> Result<PathBuf> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let folder = folder.canonicalize()?;
@@ -30,15 +34,19 @@ pub fn unpack(folder: &Path) -> Result<PathBuf> {
     for (height, ancestor) in folder.ancestors().enumerate() {
         ensure!(is_private(&ancestor.metadata()?, height > 0), "another user could write to {}", ancestor.display());
     }
-    let path = folder.join(format!("libcuguard-{:016x}.so", rustc_hash::FxBuildHasher.hash_one(LIBRARY)));
-    if !path.symlink_metadata().is_ok_and(|file| is_private(&file, false))
-        || !fs::read(&path).is_ok_and(|bytes| bytes == LIBRARY)
-    {
-        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
-        file.write_all(LIBRARY)?;
-        file.persist(&path)?;
+    let path = folder.join(format!("{:016x}", rustc_hash::FxBuildHasher.hash_one([LIBRARY, PYTHON_STARTUP])));
+    DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+    for (name, content) in [("sitecustomize.py", PYTHON_STARTUP), (LIBRARY_NAME, LIBRARY)] {
+        let file = path.join(name);
+        if !file.symlink_metadata().is_ok_and(|file| is_private(&file, false))
+            || !fs::read(&file).is_ok_and(|bytes| bytes == content)
+        {
+            let mut fresh = tempfile::NamedTempFile::new_in(&path)?;
+            fresh.write_all(content)?;
+            fresh.persist(&file)?;
+        }
     }
-    Ok(path)
+    Ok(path.join(LIBRARY_NAME))
 }
 
 /// In a folder with the sticky bit, such as /tmp, others can add entries but not replace ours.

@@ -11,6 +11,8 @@ use crate::source::demangle;
 /// Addresses below this are far from any buffer; an index from a null pointer, or a truncated pointer, lands there.
 const LOW_ADDRESSES: u64 = 1 << 32;
 
+const FREED_BLOCK: &str = "block of a pool";
+
 /// What the operating system knows about an address that is in no buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Foreign {
@@ -95,7 +97,15 @@ impl Narrator<'_> {
             }
             _ => {}
         }
-        let own = memory.find(fault.low).filter(|own| own.buffer.start == fault.low);
+        let is_what_the_device_saw = |entry: &&Entry| {
+            entry.buffer.start == fault.low && [fault.low, entry.buffer.range().end].contains(&fault.high)
+        };
+        let own =
+            [memory.blocks.find(fault.low), memory.find(fault.low)].into_iter().flatten().find(is_what_the_device_saw);
+        // A block that has since been handed out again.
+        if own.is_none() && fault.low != 0 && !memory.blocks.is_empty() {
+            return Target::Bounded(if fault.low == fault.high { FREED_BLOCK } else { "buffer" }.into());
+        }
         // A pointer in a red zone, or in nothing, may as well be biased below the next buffer as beyond its own.
         let is_inside = |own: &&Entry| own.buffer.range().contains(&access.argument.unwrap_or(fault.low));
         let next = memory.find_next(fault.address, RED_ZONE / 2).filter(|next| next.buffer.start > fault.address);
@@ -124,7 +134,7 @@ impl Narrator<'_> {
             Target::Buffer(Entry { freed: Some(_), buffer, .. }) if (fault.low..fault.high) != buffer.range() => {
                 return (Kind::UseAfterFree, format!(", {}", extent.describe("buffer that was freed")));
             }
-            Target::Bounded(noun) if fault.is_heap_block() && fault.low == fault.high => {
+            Target::Bounded(noun) if (fault.is_heap_block() || noun == FREED_BLOCK) && fault.low == fault.high => {
                 return (Kind::UseAfterFree, format!(" in a {noun} that was freed"));
             }
             Target::Buffer(_) => "buffer",

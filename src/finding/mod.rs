@@ -11,7 +11,7 @@ pub use self::blame::Death;
 use crate::launch::Shape;
 use crate::memory::{Entry, Memory};
 use crate::source::{Place, demangle};
-use crate::stack::{self, Frame, Stack, Symbolize};
+use crate::stack::{self, Event, Frame, Stack, Symbolize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -165,6 +165,10 @@ impl Narrator<'_> {
         stack::describe(&stack::own_frames((self.symbolize)(stack), None))
     }
 
+    fn by(&self, Event { call, stack }: &Event) -> String {
+        if *stack == Stack::default() { format!("by {call}") } else { format!("by {call} at {}", self.place_of(stack)) }
+    }
+
     /// Places the finding at the program's call.
     pub fn called_from(&self, finding: Finding, stack: &Stack) -> Finding {
         let frames = stack::own_frames((self.symbolize)(stack), None);
@@ -189,12 +193,9 @@ impl Narrator<'_> {
         } else {
             "allocated"
         };
-        let mut finding = finding.note(
-            "buffer",
-            format!("{role}{verb} by {} at {}", buffer.allocated.call, self.place_of(&buffer.allocated.stack)),
-        );
+        let mut finding = finding.note("buffer", format!("{role}{verb} {}", self.by(&buffer.allocated)));
         if let Some(freed) = freed {
-            finding = finding.note("freed", format!("by {} at {}", freed.call, self.place_of(&freed.stack)));
+            finding = finding.note("freed", self.by(freed));
         }
         finding
     }

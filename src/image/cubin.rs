@@ -40,7 +40,10 @@ pub(super) fn kernels(cubin: &[u8]) -> Result<Vec<String>, ImageError> {
 /// The embedded text has no `.loc`, so those are rebuilt from two line tables: code to PTX, and code to source.
 pub(super) fn embedded_ptx(cubin: &[u8]) -> Result<Option<String>, ImageError> {
     let cubin = Cubin::parse(cubin)?;
-    let Some(text) = cubin.section_by_name(".nv_debug_ptx_txt") else { return Ok(None) };
+    // A linker numbers them. With several, the line tables would not say which text they mean.
+    let mut texts =
+        cubin.sections().filter(|section| section.name().is_ok_and(|name| name.starts_with(".nv_debug_ptx_txt")));
+    let Some(text) = texts.next().filter(|_| texts.next().is_none()) else { return Ok(None) };
     let (source, ptx) =
         (rows(&cubin, ".debug_line").unwrap_or_default(), rows(&cubin, ".nv_debug_line_sass").unwrap_or_default());
     let (mut places, mut files) = (BTreeMap::new(), BTreeMap::new());

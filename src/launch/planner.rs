@@ -30,6 +30,8 @@ pub trait BufferView {
     fn bounds(&self, pointer: u64) -> Bounds;
     /// The same, but quick: only if it points into a buffer that is tracked.
     fn tracked(&self, pointer: u64) -> Option<Bounds>;
+    /// See [`crate::memory::Memory::is_ambiguous`].
+    fn is_ambiguous(&self, pointer: u64) -> bool;
 }
 
 #[derive(Debug)]
@@ -74,9 +76,18 @@ impl Plan {
         // A biased pointer may use any live buffer, so it is as well, and much faster, to check it against the one
         // that it does use.
         let looked_up = self.lookups.len();
-        for (bounds, &stray) in self.bounds.iter_mut().zip(&self.verdict.strays_to) {
-            if let Some(stray) = stray.filter(|stray| bounds.leeway != Leeway::None && !bounds.range.contains(stray))
+        for ((bounds, &strays), position) in self.bounds.iter_mut().zip(&self.verdict.strays_to).zip(0..) {
+            let (Some([low, high]), pointer) = (strays, self.lookups[position].0) else { continue };
+            // A pool block has no leeway, unless all that a site can reach lies in one other block.
+            let holds_all = |target: &Bounds| low >= target.range.start.into() && high < target.range.end.into();
+            let is_meant = |target: &Bounds| {
+                (target.range.end == pointer || pointer != bounds.range.start)
+                    && holds_all(target)
+                    && buffers.is_ambiguous(pointer)
+            };
+            if let Some(stray) = u64::try_from(low.midpoint(high)).ok().filter(|stray| !bounds.range.contains(stray))
                 && let Some(target) = buffers.tracked(stray).filter(|target| target.range.contains(&stray))
+                && (bounds.leeway != Leeway::None || is_meant(&target))
             {
                 bounds.range = target.range.clone();
                 self.lookups.push((stray, target));

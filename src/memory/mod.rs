@@ -1,5 +1,6 @@
 //! The program's buffers: live, held in quarantine, or lately released.
 
+mod blocks;
 mod padding;
 mod rules;
 
@@ -75,18 +76,47 @@ pub struct Memory {
     remembered: VecDeque<Arc<Buffer>>,
     quarantined_bytes: u64,
     padding: padding::Budget,
+    pub blocks: blocks::Blocks,
     /// The latest allocation that failed, with its size.
     pub failed_allocation: Option<(Event, u64)>,
 }
 
+fn entry_at(entries: &BTreeMap<u64, Entry>, address: u64) -> Option<&Entry> {
+    entries.range(..=address).next_back().map(|(_, entry)| entry).filter(|entry| address < entry.buffer.limit())
+}
+
+impl Entry {
+    /// What may still be touched.
+    fn live(&self) -> Range<u64> {
+        if self.freed.is_some() { self.buffer.start..self.buffer.start } else { self.buffer.range() }
+    }
+}
+
 impl Memory {
+    /// The pool block that `address` lies in, or else as [`Self::find_held`].
+    pub fn find_innermost(&self, address: u64) -> Option<&Entry> {
+        self.find_held(address)
+            .map(|whole| self.blocks.find(address).filter(|_| whole.freed.is_none()).unwrap_or(whole))
+    }
+
+    /// A block outside any live buffer is ignored: cuguard could not tell when its memory goes.
+    pub fn insert_block(&mut self, block: Buffer, is_captured: bool) {
+        let end = block.start.checked_add(block.size).and_then(|end| end.checked_add(block.red_zone));
+        if self.find(block.start).zip(end).is_some_and(|(whole, end)| end <= whole.live().end) {
+            self.blocks.insert(block, is_captured);
+        }
+    }
+
+    /// Whether `pointer` is in a pool block, but could be meant for another: as a biased pointer, or as the end of
+    /// the block before, since blocks have no red zones between them.
+    pub fn is_ambiguous(&self, pointer: u64) -> bool {
+        let is_an_end = || self.blocks.find(pointer - 1).is_some_and(|before| before.live().end == pointer);
+        self.blocks.find(pointer).is_some_and(|own| own.buffer.start != pointer || is_an_end())
+    }
+
     /// The buffer that `address` lies in or in the red zone of.
     pub fn find(&self, address: u64) -> Option<&Entry> {
-        self.entries
-            .range(..=address)
-            .next_back()
-            .map(|(_, entry)| entry)
-            .filter(|entry| address < entry.buffer.limit())
+        entry_at(&self.entries, address)
     }
 
     /// As [`Self::find`], but only where that is certain to still be the case.
@@ -112,7 +142,12 @@ impl Memory {
     }
 
     /// Adds a buffer. Whatever it overlaps must be gone, however that happened.
-    pub fn insert(&mut self, mut buffer: Buffer) {
+    pub fn insert(&mut self, buffer: Buffer) {
+        self.blocks.clear(buffer.start..buffer.limit());
+        self.place(buffer);
+    }
+
+    fn place(&mut self, mut buffer: Buffer) {
         let (mut start, mut limit) = (buffer.start, buffer.limit());
         let reach = u64::from(buffer.kind == Kind::Mapped);
         let nearby = self.entries.range(..limit + reach).rev().map(|(_, entry)| entry);
@@ -167,7 +202,7 @@ impl Memory {
         [whole.start..range.start, range.end..whole.limit()]
             .into_iter()
             .filter_map(part)
-            .for_each(|kept| self.insert(kept));
+            .for_each(|kept| self.place(kept));
     }
 
     fn mark_freed(&mut self, start: u64, event: Event) -> Option<Arc<Buffer>> {
@@ -195,7 +230,7 @@ impl Memory {
             |entry: &&mut Entry, buffer: &Arc<Buffer>| Arc::ptr_eq(&entry.buffer, buffer) && entry.freed.is_some();
         if let Some(entry) = self.entries.get_mut(&buffer.start).filter(|entry| is_current(entry, &buffer)) {
             // A pool keeps its addresses, and cuguard sees all that it hands out.
-            entry.is_released = !matches!(buffer.kind, Kind::StreamOrdered | Kind::PoolBlock);
+            entry.is_released = buffer.kind != Kind::StreamOrdered;
         }
         self.remembered.push_back(buffer);
         if self.remembered.len() > MAX_REMEMBERED
@@ -240,7 +275,8 @@ impl Memory {
 
     /// What a kernel may reach through `pointer`, if that points into a buffer or its red zone.
     pub fn bounds(&self, pointer: u64) -> Option<Bounds> {
-        let Entry { buffer, freed, .. } = self.find_held(pointer)?;
+        let entry = self.find_innermost(pointer)?;
+        let buffer = &entry.buffer;
         // With no red zone before it, a buffer's start is also its neighbour's end.
         let is_an_end = || {
             self.find(pointer - 1).is_some_and(|before| before.buffer.range().end == pointer && before.freed.is_none())
@@ -250,18 +286,16 @@ impl Memory {
         let leeway = match buffer.kind {
             // The rest of the host's memory may be registered piecemeal, or reachable anyway.
             Kind::Registered if pointer != buffer.start => Leeway::Untracked,
+            // The device's table has no blocks, so leeway would allow the whole pool.
+            Kind::PoolBlock => Leeway::None,
             _ if is_certain => Leeway::None,
             _ => Leeway::LiveBuffers,
         };
-        Some(Bounds { range: if freed.is_some() { buffer.start..buffer.start } else { buffer.range() }, leeway })
+        Some(Bounds { range: entry.live(), leeway })
     }
 
     pub fn table_entries(&self) -> Vec<TableEntry> {
         let held = self.entries.values().filter(|entry| !entry.is_released);
-        let entry = |Entry { buffer, freed, .. }: &Entry| TableEntry {
-            live: if freed.is_some() { buffer.start..buffer.start } else { buffer.range() },
-            limit: buffer.limit(),
-        };
-        held.map(entry).collect()
+        held.map(|entry| TableEntry { live: entry.live(), limit: entry.buffer.limit() }).collect()
     }
 }

@@ -16,7 +16,7 @@ pub enum Misuse {
 impl Memory {
     /// Whether a copy or fill may touch these bytes. Memory that is not tracked is left to the driver.
     pub fn check_range(&self, address: u64, length: u64) -> Result<(), Misuse> {
-        match self.find_held(address) {
+        match self.find_innermost(address) {
             _ if length == 0 => Ok(()),
             None if address < NULL_REACH => Err(Misuse::Null),
             Some(entry) if entry.buffer.kind == Kind::Registered => Ok(()),

@@ -41,8 +41,8 @@ pub struct Verdict {
     pub unproved: SiteSet,
     /// For each pointer, a site that may use it.
     pub used_at: Vec<Option<usize>>,
-    /// For each pointer, an address amid those that an unproved site may reach through it.
-    pub strays_to: Vec<Option<u64>>,
+    /// For each pointer, the lowest and highest address that an unproved site may reach through it.
+    pub strays_to: Vec<Option<[i128; 2]>>,
 }
 
 /// Memory that proofs reuse, so that a launch allocates little.

@@ -206,8 +206,8 @@ impl Solver {
         // Counting in steps of `factor` can round what the other terms leave, as after a loop's remainder is peeled.
         let (steps, rest) = form.split(factor.abs());
         let is_derived = |term: &(Atom, i64)| !self.atoms[term.0 as usize].definition.is_empty();
-        let rounded = (steps.terms.len() > 1 && rest.terms.iter().any(is_derived))
-            .then(|| steps.offset(floor_div(self.upper(&rest, None), factor.abs())));
+        let rounded =
+            rest.terms.iter().any(is_derived).then(|| steps.offset(floor_div(self.upper(&rest, None), factor.abs())));
         let mut range = self.ranges[latest as usize];
         let slack = floor_div(self.interval(&form).high, factor.abs());
         if factor > 0 {

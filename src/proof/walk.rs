@@ -129,7 +129,7 @@ impl Prover<'_> {
             self.verdict.used_at[pointer].get_or_insert(site);
             if !is_inside && self.verdict.strays_to[pointer].is_none() {
                 let Interval { low, high } = solver.interval(&address);
-                self.verdict.strays_to[pointer] = u64::try_from(low.midpoint(high)).ok();
+                self.verdict.strays_to[pointer] = Some([low, high]);
             }
         }
         let is_aligned = |form: &Form| form.trailing_zeros() >= access.align.trailing_zeros();
