@@ -8,6 +8,7 @@ use std::cell::Cell;
 use super::dispatch::{self, Call};
 use super::ffi::{
     AnyNode, Copy2D, Copy3D, Dimensions, Handle, KernelNode, KernelNodeStart, LaunchConfig, Ptr, RawArguments, Status,
+    Word,
 };
 use super::hooks::copies::{self, Span};
 use super::hooks::launch::{self, Request};
@@ -51,7 +52,7 @@ macro_rules! hook {
             };
             let unhooked = || answered.get().unwrap_or_else(|| driver($($argument),*));
             #[allow(unused_variables, reason = "not every body needs all three")]
-            dispatch::run(Call::new(stringify!($name)), |$session, $call| $body, unhooked)
+            dispatch::run(Call::new(stringify!($name)), Some(&[$($argument.word()),*]), |$session, $call| $body, unhooked)
         })
     };
 }
@@ -205,6 +206,10 @@ driver_api! {
         (to: u64, pitch: u64, value: u32, width: u64, height: u64, stream: Handle) =>
             copies::run(session, call, &[Span::of_fill(call, to, pitch, width, height)], &|| real(to, pitch, value, width, height, stream));
 
+        cuCtxSetLimit (limit: u32, value: usize) => {
+            session.revision.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+            real(limit, value)
+        };
         cuCtxDestroy_v2 (context: Handle) => contexts::destroy(session, context, || real(context));
         cuDevicePrimaryCtxRetain (out: Ptr<Handle>, device: i32) => contexts::retained(session, real(out, device), out, device);
         cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2 | cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2 (device: i32) =>

@@ -17,14 +17,16 @@ use crate::memory::{Memory, NULL_REACH};
 /// The driver maps nothing below this.
 const DEVICE_FLOOR: u64 = 1 << 32;
 
+/// With the epoch and the floor that it was made for.
+type LatestTable = ((u64, u64), Arc<Table>);
+
 #[derive(Default)]
 pub struct Buffers {
     memory: RwLock<Memory>,
     epoch: AtomicU64,
     /// As `epoch`, but pool blocks do not count.
     driver_epoch: AtomicU64,
-    /// The latest table, with the epoch and the floor that it was made for.
-    table: Mutex<Option<((u64, u64), Arc<Table>)>>,
+    table: Mutex<Option<LatestTable>>,
     /// Some kernel may have used the device heap unseen.
     distrusts_heap: AtomicBool,
 }

@@ -17,6 +17,9 @@ use crate::launch::DeviceLimits;
 
 /// The quarantine holds at most one part in this many of the device's memory.
 const QUARANTINE_SHARE: u64 = 128;
+/// A recursive kernel's stack is made this many times deeper, if that takes at most one part in `STACK_SHARE`.
+const STACK_GROWTH: u64 = 8;
+const STACK_SHARE: u64 = 8;
 
 /// Leaked, so that threads can remember it; what it owns is dropped when it ends.
 pub struct Context {
@@ -33,6 +36,8 @@ pub struct Context {
     /// By the handle that launches name.
     pub kernels: Mutex<FxHashMap<Handle, Arc<Loaded>>>,
     device: OnceLock<Result<Device, Status>>,
+    /// What cuguard last set each thread's stack size to.
+    deepened_stack: Mutex<u64>,
     has_ended: AtomicBool,
 }
 
@@ -69,8 +74,22 @@ impl Context {
             quarantine_bytes: driver::total_memory(device)? / QUARANTINE_SHARE,
             kernels: Mutex::default(),
             device: OnceLock::new(),
+            deepened_stack: Mutex::new(0),
             has_ended: AtomicBool::new(false),
         })
+    }
+
+    /// Checks make each frame larger, and only for recursion can the driver not work out the stack that takes.
+    pub fn deepen_stack(&self) -> Option<()> {
+        let (mut deepened, size) = (self.deepened_stack.lock(), driver::stack_size().ok()?);
+        if *deepened != size {
+            let (wanted, device) = (STACK_GROWTH * size, driver::current_device().ok()?);
+            let threads = u64::from(self.multiprocessors * driver::device_attribute(device, 39).ok()?);
+            ((wanted - size) * threads <= driver::total_memory(device).ok()? / STACK_SHARE).then_some(())?;
+            driver::set_stack_size(wanted).ok()?;
+            *deepened = wanted;
+        }
+        Some(())
     }
 
     pub fn has_ended(&self) -> bool {

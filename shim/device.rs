@@ -30,6 +30,9 @@ pub struct Device {
     lanes: Mutex<FxHashMap<(Handle, Option<std::thread::ThreadId>), &'static Lane>>,
 }
 
+/// Its address on the device, and what was last put there.
+type TableCopy = (u64, Option<Arc<Table>>);
+
 /// One of the program's streams.
 pub struct Lane {
     pub stream: Handle,
@@ -37,8 +40,8 @@ pub struct Lane {
     marker: Option<(&'static AtomicU64, u64)>,
     /// The number of the last launch that was marked.
     marked: AtomicU64,
-    /// Each copy of the table by its capacity, with what was last put there. Stream order gives each launch its own.
-    tables: Mutex<FxHashMap<usize, (u64, Option<Arc<Table>>)>>,
+    /// By capacity. Stream order gives each launch its own content.
+    tables: Mutex<FxHashMap<usize, TableCopy>>,
 }
 
 impl Device {

@@ -1,10 +1,13 @@
 //! What every wrapped call goes through: no panic escapes, and its result and the device's log are looked at.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::ffi::{Handle, Status};
 use super::session::Session;
 use super::{interpose, unwind};
+use crate::recorder;
 use crate::stack::Event;
 
 pub const LEGACY_STREAM: Handle = 1;
@@ -14,7 +17,7 @@ pub struct Call {
     /// With any version and stream suffix.
     symbol: &'static str,
     /// The hook has said why it failed.
-    is_explained: std::cell::Cell<bool>,
+    is_explained: Cell<bool>,
 }
 
 impl Call {
@@ -48,13 +51,16 @@ impl Call {
 #[inline]
 pub fn run(
     call: Call,
+    arguments: Option<&[u64]>,
     hook: impl FnOnce(&'static Session, &Call) -> Status,
     unhooked: impl FnOnce() -> Status,
 ) -> Status {
     let Some(session) = Session::get().filter(|session| !session.is_broken()) else { return unhooked() };
     let mut result = None;
     let outcome = catch_unwind(AssertUnwindSafe(|| {
+        let slot = (arguments.is_some() || !call.is_question()).then(|| record(session, &call, arguments));
         let status = *result.insert(hook(session, &call));
+        slot.into_iter().for_each(|slot| slot.finish(status.0));
         session.poll_device();
         if !status.is_ok() && !call.is_explained.get() {
             session.call_failed(&call, status);
@@ -68,7 +74,33 @@ pub fn run(
     result.unwrap_or_else(unhooked)
 }
 
+fn record(session: &Session, call: &Call, arguments: Option<&[u64]>) -> recorder::Slot<'static> {
+    static THREADS: AtomicU32 = AtomicU32::new(0);
+    thread_local! {
+        /// This thread's number, and how many calls it has made.
+        static POSITION: Cell<(u32, usize)> = const { Cell::new((0, 0)) };
+    }
+    let (thread, nth) = POSITION.get();
+    let thread = if thread == 0 { THREADS.fetch_add(1, Relaxed) + 1 } else { thread };
+    POSITION.set((thread, nth + 1));
+    recorder::begin(
+        session.reporter.recorder(),
+        thread,
+        nth,
+        super::os::ticks(),
+        call.symbol,
+        arguments.unwrap_or_default(),
+    )
+}
+
 impl Call {
+    /// The runtime asks these around every call, and they would push all else out of the flight recorder.
+    fn is_question(&self) -> bool {
+        ["cuCtxGet", "cuDevice", "cuStreamGet", "cuStreamIs", "cuFuncGet", "cuKernelGet"]
+            .iter()
+            .any(|start| self.symbol.starts_with(start))
+    }
+
     /// Whether the program may now expect to see results.
     fn may_have_waited(&self) -> bool {
         self.symbol.contains("Synchronize") || (self.symbol.starts_with("cuMemcpy") && !self.symbol.contains("Async"))

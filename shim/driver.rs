@@ -52,6 +52,35 @@ impl Drop for RelaxedCapture {
     }
 }
 
+/// Initialises the driver, and counts its GPUs.
+pub fn start() -> Result<i32> {
+    call!(cuInit(0u32)).and_then(|()| fetch(|out| call!(cuDeviceGetCount(out))))
+}
+
+pub fn version() -> Result<u32> {
+    fetch(|out| call!(cuDriverGetVersion(out)))
+}
+
+/// The model, and the address on the bus.
+pub fn device_names(device: i32) -> [String; 2] {
+    let model = fetch(|out: *mut [u8; 256]| call!(cuDeviceGetName(out, 255, device)));
+    let bus = fetch(|out: *mut [u8; 256]| call!(cuDeviceGetPCIBusId(out, 255, device)));
+    [model, bus].map(|text| text.map(|text| Ptr::lend(&text).string()).unwrap_or_default())
+}
+
+pub fn in_primary_context(device: i32, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let outcome = inside(fetch(|out| call!(cuDevicePrimaryCtxRetain(out, device)))?, work);
+    outcome.and(call!(cuDevicePrimaryCtxRelease_v2(device)))
+}
+
+pub fn stack_size() -> Result<u64> {
+    fetch(|out| call!(cuCtxGetLimit(out, 0u32)))
+}
+
+pub fn set_stack_size(bytes: u64) -> Result<()> {
+    call!(cuCtxSetLimit(0u32, bytes))
+}
+
 pub fn current_context() -> Result<Handle> {
     fetch(|out| call!(cuCtxGetCurrent(out)))
 }
@@ -95,6 +124,35 @@ pub fn total_memory(device: i32) -> Result<u64> {
 
 pub fn allocate(size: usize) -> Result<u64> {
     fetch(|out| call!(cuMemAlloc_v2(out, size)))
+}
+
+pub fn allocate_pinned(size: usize) -> Result<u64> {
+    fetch(|out| call!(cuMemAllocHost_v2(out, size)))
+}
+
+pub fn copy(to: u64, from: u64, size: usize) -> Result<()> {
+    call!(cuMemcpy(to, from, size)).and_then(|()| synchronize())
+}
+
+/// Maps `size` bytes of the current device's memory, with `guard` reserved bytes on each side.
+pub fn map_between_guards(size: u64, guard: u64) -> Result<u64> {
+    let device = current_device()?.cast_unsigned();
+    // `CUmemAllocationProp` for pinned memory on that device, and `CUmemAccessDesc` for reading and writing it.
+    let (properties, access) = ([1, 0, 1, device, 0, 0, 0, 0], [1, device, 3]);
+    let memory: u64 = fetch(|out| call!(cuMemCreate(out, size, properties.as_ptr(), 0u64)))?;
+    let start = fetch(|out: *mut u64| call!(cuMemAddressReserve(out, size + 2 * guard, guard, NULL, 0u64)))
+        .map(|reserved| reserved + guard);
+    let mapped = start.and_then(|start| call!(cuMemMap(start, size, NULL, memory, 0u64)));
+    call!(cuMemRelease(memory)).and(mapped)?;
+    call!(cuMemSetAccess(start?, size, access.as_ptr(), 1usize)).and(start)
+}
+
+pub fn unmap(start: u64, size: u64) -> Result<()> {
+    call!(cuMemUnmap(start, size))
+}
+
+pub fn launch(function: Handle, blocks: u32, threads: u32, arguments: &[Ptr<u64>]) -> Result<()> {
+    call!(cuLaunchKernel(function, blocks, 1u32, 1u32, threads, 1u32, 1u32, 0u32, NULL, arguments.as_ptr(), NULL))
 }
 
 pub fn free(address: u64) -> Result<()> {

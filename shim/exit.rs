@@ -93,13 +93,21 @@ fn summarise(session: &Session) -> Option<u8> {
     if std::mem::replace(&mut *summarised_by, std::process::id()) != std::process::id() {
         session.reporter.summarise(session.faults.bad_accesses.load(Relaxed));
     }
-    session.settings.exit_status(session.reporter.read(Counter::Errors), session.reporter.read(Counter::Failures))
+    let counts = crate::tally::counts(|counter| session.reporter.read(counter));
+    // `cuguard run` judges the coverage of all processes together.
+    let shortfall = session.settings.shortfall(counts.launches).filter(|_| !session.reporter.is_supervised);
+    session.settings.exit_status(
+        counts,
+        shortfall.inspect(|text| reporter::say(text)).is_some(),
+        session.reporter.read(Counter::Failures),
+    )
 }
 
 /// One finding for each place that allocated some of `live`.
 pub fn report_leaks(session: &Session, live: Vec<Arc<Buffer>>) {
-    let is_owed =
-        |buffer: &Arc<Buffer>| matches!(buffer.kind, Kind::Device | Kind::Managed | Kind::Pinned | Kind::StreamOrdered);
+    let is_owed = |buffer: &Arc<Buffer>| {
+        matches!(buffer.kind, Kind::Device | Kind::Guarded | Kind::Managed | Kind::Pinned | Kind::StreamOrdered)
+    };
     let mut by_place = FxHashMap::<_, Vec<_>>::default();
     for buffer in live.into_iter().filter(|buffer| session.settings.leak_check && is_owed(buffer)) {
         by_place.entry(buffer.allocated.stack).or_default().push(buffer);

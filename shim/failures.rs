@@ -9,6 +9,8 @@ use super::dispatch::Call;
 use super::driver;
 use super::ffi::Status;
 use super::session::Session;
+use crate::finding::Severity;
+use crate::settings::Level;
 use crate::stack::Event;
 use crate::tally::Counter;
 
@@ -42,7 +44,12 @@ impl Session {
             return;
         }
         self.failures.first.lock().get_or_insert((event, status));
-        let word = || self.narrate(|narrator| narrator.failed_call(&event, &driver::error_name(status)));
-        self.reporter.report(Counter::Warnings, (event.call, status), word);
+        let (counter, severity) = match self.settings.failed_calls {
+            Level::Ignore => return,
+            Level::Warning => (Counter::Warnings, Severity::Warning),
+            Level::Error => (Counter::Errors, Severity::Error),
+        };
+        let word = || self.narrate(|narrator| narrator.failed_call(&event, &driver::error_name(status), severity));
+        self.reporter.report(counter, (event.call, status), word);
     }
 }

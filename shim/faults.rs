@@ -68,6 +68,7 @@ impl Session {
         while self.faults.watched().last().map_or(&self.faults.first, |last| &last.next).set(added).is_err() {}
         STARTED.call_once(|| {
             os::at_exit(exit::before_teardown);
+            _ = os::spawn("cuguard-xid", move || super::xids::listen(self));
             let mut watchdog = super::blame::Watchdog::default();
             _ = os::spawn("cuguard", move || {
                 while !self.is_broken() {
@@ -103,7 +104,7 @@ impl Session {
     }
 
     pub fn stop_unless_told_to_go_on(&self) {
-        if !self.settings.keep_going {
+        if self.settings.halts() {
             exit::stop(self);
         }
     }
@@ -113,7 +114,7 @@ impl Session {
     fn collect(&self, watched: &Watched) {
         let mut reported = self.faults.reported.lock();
         let context = watched.context;
-        if !self.settings.keep_going {
+        if self.settings.halts() {
             // The counts are only final once the kernel is.
             exit::within_patience(context, driver::synchronize);
         }
@@ -122,7 +123,7 @@ impl Session {
             abi::faults(watched.log).filter(|fault| reported.insert((context.id, fault.ticket))).collect();
         faults.sort_by_key(|fault| fault.ticket);
         // Later launches may only have gone wrong because of the first.
-        let first_launch = faults.first().map(|fault| fault.launch).filter(|_| !self.settings.keep_going);
+        let first_launch = faults.first().map(|fault| fault.launch).filter(|_| self.settings.halts());
         for fault in faults.iter().filter(|fault| first_launch.is_none_or(|launch| fault.launch == launch)) {
             self.report_fault(context, fault, true);
         }
@@ -161,8 +162,9 @@ impl Session {
         let Some(finding) = self.narrate(|narrator| narrator.bad_access(&access)) else { return false };
         // Unrolling makes many sites of one line.
         let line = finding.file.clone().zip(finding.line).ok_or(fault.site);
-        if self.reporter.is_news((&kernel.name, &line, finding.kind)) {
-            self.error((fault.module, fault.site), |_| finding);
+        let site = (&kernel.name, &line, finding.kind);
+        if !self.reporter.has_met(site) {
+            self.error(site, |_| finding);
         }
         true
     }

@@ -18,6 +18,7 @@ impl Status {
     pub const SUCCESS: Self = Self(0);
     pub const INVALID_VALUE: Self = Self(1);
     pub const OUT_OF_MEMORY: Self = Self(2);
+    pub const NO_COMPILER: Self = Self(221);
     pub const NOT_FOUND: Self = Self(500);
     pub const OUT_OF_RESOURCES: Self = Self(701);
     pub const COOPERATIVE_TOO_LARGE: Self = Self(720);
@@ -41,6 +42,28 @@ impl Status {
         matches!(self.0, 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
     }
 }
+
+impl From<Result<(), Status>> for Status {
+    fn from(result: Result<(), Status>) -> Self {
+        result.err().unwrap_or(Self::SUCCESS)
+    }
+}
+
+/// An argument as the flight recorder keeps it.
+pub trait Word: Copy {
+    fn word(self) -> u64;
+}
+
+impl<T: Copy> Word for Ptr<T> {
+    fn word(self) -> u64 {
+        self.address() as u64
+    }
+}
+
+macro_rules! integers_are_words {
+    ($($integer:ty)*) => { $(impl Word for $integer { fn word(self) -> u64 { self as u64 } })* };
+}
+integers_are_words!(i32 u32 u64 usize);
 
 /// A pointer to one `T`, or to the first of several, which may be null.
 #[derive(Debug)]

@@ -37,7 +37,7 @@ impl RealSymbol {
     }
 }
 
-/// The driver, if the program has loaded it. cuguard never loads it itself.
+/// The driver, if the program has loaded it. The shim never loads it.
 fn driver() -> Option<*mut c_void> {
     static HANDLE: AtomicUsize = AtomicUsize::new(0);
     if HANDLE.load(Acquire) == 0 {
@@ -60,6 +60,16 @@ pub fn symbol_in(library: &CStr, name: &CStr) -> Option<usize> {
 /// The definition that one of the shim's exports hides.
 pub fn symbol_after(name: &CStr) -> Option<usize> {
     quiet_lookup(Some(libc::RTLD_NEXT), name)
+}
+
+pub fn is_defined(name: &CStr) -> bool {
+    quiet_lookup(Some(libc::RTLD_DEFAULT), name).is_some()
+}
+
+/// Only for `cuguard doctor`.
+pub fn load_driver() -> Option<()> {
+    // SAFETY: runs the driver's own initialisers, as any CUDA program does.
+    unsafe { libloading::Library::new("libcuda.so.1") }.map(std::mem::forget).ok()
 }
 
 /// A failure must not show up in the program's `dlerror`.
@@ -175,7 +185,7 @@ macro_rules! define_observer {
             let Some(real) = real else { return Status::NOT_FOUND };
             // SAFETY: see `with_any_arguments`.
             let real = unsafe { std::mem::transmute::<usize, extern "C" fn($(define_observer!(@word $argument)),*) -> Status>(real) };
-            dispatch::run(Call::new(name), |_, _| real($($argument),*), || real($($argument),*))
+            dispatch::run(Call::new(name), None, |_, _| real($($argument),*), || real($($argument),*))
         }
     };
     (@word $argument:ident) => { usize };

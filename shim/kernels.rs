@@ -33,6 +33,7 @@ pub struct Loaded {
     analysed: OnceLock<Result<Arc<Kernel>, WhyWatched>>,
     layout: OnceLock<Layout>,
     pub variants: Mutex<Variants>,
+    pub launches: Arc<reporter::TierCounts>,
     /// One bit for each tier that has been announced.
     announced: AtomicU8,
 }
@@ -60,8 +61,10 @@ impl Loaded {
             .lock()
             .extend(named.clone().map(|named| (function, Named { is_kernel: false, ..named })));
         let (name, source) = named.map(|named| (named.name, named.source)).unzip();
+        let name = name.or_else(|| driver::function_name(function).ok()).unwrap_or_else(|| "an unnamed kernel".into());
         Some(Self {
-            name: name.or_else(|| driver::function_name(function).ok()).unwrap_or_else(|| "an unnamed kernel".into()),
+            launches: session.reporter.tier_counts(&name),
+            name,
             architectures: (driver::function_attribute(function, PTX_VERSION_ATTRIBUTE).ok()?, context.architecture),
             function,
             source,
@@ -85,6 +88,7 @@ impl Loaded {
 
     pub fn kernel(&self, session: &Session) -> Result<&Arc<Kernel>, &WhyWatched> {
         let analyse = || {
+            session.settings.wants_kernel(&self.name).then_some(()).ok_or(WhyWatched::Filtered)?;
             let modules = self
                 .source
                 .as_ref()

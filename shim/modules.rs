@@ -14,12 +14,14 @@ use crate::ptx::Module;
 /// Borrowed from the program's own file where it lies there; the program may free any other copy once it is loaded.
 pub type Part = Cow<'static, [u8]>;
 
+type Parsed = Result<Arc<[Module]>, WhyWatched>;
+
 pub struct Source {
     /// The module's or library's handle.
     pub owner: Handle,
     pub is_library: bool,
     pub parts: Result<Vec<Part>, WhyWatched>,
-    parsed: Mutex<FxHashMap<Wanted, Result<Arc<[Module]>, WhyWatched>>>,
+    parsed: Mutex<FxHashMap<Wanted, Parsed>>,
 }
 
 #[derive(Clone)]

@@ -58,6 +58,12 @@ pub unsafe fn overwrite(word: *mut usize, value: usize) {
     }
 }
 
+/// A clock that is cheap to read and common to all cores.
+pub fn ticks() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe { std::arch::x86_64::_rdtsc() }
+}
+
 /// Starts a thread that never takes the program's signals.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     // SAFETY: the sets are initialised by `sigfillset` and `pthread_sigmask` before they are read.

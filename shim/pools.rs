@@ -56,6 +56,10 @@ thread_local! {
     static REQUESTED: Cell<u64> = const { Cell::new(0) };
 }
 
+pub fn is_torch_allocating() -> bool {
+    REQUESTED.get() != 0
+}
+
 /// Passes every argument register on, so it does no harm if the slot holds some other method.
 extern "C-unwind" fn allocate(result: usize, this: usize, size: u64, d: usize, e: usize, f: usize) -> usize {
     struct Forget;

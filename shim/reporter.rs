@@ -1,32 +1,74 @@
-//! Prints findings, appends them to the log, and keeps the counts.
+//! Prints findings, appends them to the log, and keeps the counts and the flight recorder.
 
+use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
 use std::hash::{BuildHasher, Hash};
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::os;
+use crate::filter::Suppression;
 use crate::finding::Finding;
-use crate::report::{Summary, Unchecked, log, text};
-use crate::settings::Settings;
+use crate::recorder;
+use crate::report::{Launches, Summary, Unchecked, log, text};
+use crate::settings::{Settings, for_process};
 use crate::source::demangle;
-use crate::tally::{self, COUNTERS, Counter};
+use crate::tally::{self, COUNTERS, Counter, TIERS};
 
-/// Beyond this many distinct findings or gaps they are only counted, which bounds memory and the log.
+/// Beyond this many distinct findings, gaps or kernels they are only counted, which bounds memory and the log.
 const MAX_LISTED: usize = 1000;
+const CALLS_LISTED: usize = 16;
+
+/// One kernel's launches in each of [`TIERS`].
+pub type TierCounts = [AtomicU64; TIERS.len()];
 
 pub struct Reporter {
-    counters: &'static [AtomicU64],
+    /// The counters, and then the flight recorder.
+    words: &'static [AtomicU64],
     /// `cuguard run` reads the counters, and prints the totals itself.
-    is_supervised: bool,
-    log: Mutex<Option<(PathBuf, File)>>,
-    reported: Mutex<FxHashSet<u64>>,
+    pub is_supervised: bool,
+    log: Sink,
+    /// In place of standard error.
+    report_file: Sink,
+    suppressions: Vec<Suppression>,
+    print_limit: u64,
+    printed: AtomicU64,
+    /// Whether each site that has been met is suppressed.
+    sites: Mutex<FxHashMap<u64, bool>>,
     gaps: Mutex<Vec<Unchecked>>,
+    kernels: Mutex<BTreeMap<String, Arc<TierCounts>>>,
+}
+
+/// A file that is appended to, until that first fails.
+struct Sink(Mutex<Option<(PathBuf, File)>>);
+
+impl Sink {
+    fn open(path: Option<&Path>) -> Self {
+        let open = |path: PathBuf| {
+            let opened = OpenOptions::new().create(true).append(true).open(&path);
+            let file = opened.inspect_err(|error| say(&format!("cannot open {}: {error}", path.display()))).ok()?;
+            Some((path, file))
+        };
+        Self(Mutex::new(path.map(for_process).and_then(open)))
+    }
+
+    /// Whether it was written.
+    fn append(&self, text: &str) -> bool {
+        let mut sink = self.0.lock();
+        if let Some((path, file)) = &mut *sink
+            && let Err(error) = file.write_all(text.as_bytes())
+        {
+            say(&format!("cannot write to the log {}: {error}", path.display()));
+            *sink = None;
+        }
+        sink.is_some()
+    }
 }
 
 /// One write, so that lines of different threads and processes stay whole. A closed stderr is no reason to fail.
@@ -38,56 +80,89 @@ pub fn say(message: &str) {
     print(&format!("cuguard: {}\n", text::inert(message)));
 }
 
-fn supervised_counters() -> Option<&'static [AtomicU64]> {
+fn supervised_words() -> Option<&'static [AtomicU64]> {
     let (mut file, _) = tempfile::NamedTempFile::new_in(std::env::var_os(tally::FOLDER_VARIABLE)?).ok()?.keep().ok()?;
     // Written, not just sized: a store to a page that a full disk cannot back would kill the program.
-    file.write_all(&[0; 8 * COUNTERS]).and_then(|()| os::shared_words(COUNTERS, Some(&file))).ok()
+    file.write_all(&vec![0; 8 * tally::WORDS]).and_then(|()| os::shared_words(tally::WORDS, Some(&file))).ok()
 }
 
 impl Reporter {
     pub fn new(settings: &Settings) -> Self {
-        let log = settings.log_for(std::process::id()).and_then(|path| {
-            let opened = OpenOptions::new().create(true).append(true).open(&path);
-            opened
-                .inspect_err(|error| say(&format!("cannot open the log {}: {error}", path.display())))
-                .ok()
-                .map(|file| (path, file))
-        });
-        let supervised = supervised_counters();
+        let supervised = supervised_words();
         Self {
-            counters: supervised.unwrap_or_else(|| Box::leak(Box::<[AtomicU64; COUNTERS]>::default())),
+            words: supervised.unwrap_or_else(|| Vec::from_iter((0..tally::WORDS).map(|_| AtomicU64::new(0))).leak()),
             is_supervised: supervised.is_some(),
-            log: Mutex::new(log),
-            reported: Mutex::default(),
+            log: Sink::open(settings.log.as_deref()),
+            report_file: Sink::open(settings.report_file.as_deref()),
+            suppressions: settings.suppress.clone(),
+            print_limit: settings.print_limit.unwrap_or(u64::MAX),
+            printed: AtomicU64::new(0),
+            sites: Mutex::default(),
             gaps: Mutex::default(),
+            kernels: Mutex::default(),
         }
+    }
+
+    pub fn recorder(&self) -> &'static [AtomicU64] {
+        &self.words[COUNTERS..]
     }
 
     pub fn count(&self, counter: Counter, more: u64) {
-        self.counters[counter as usize].fetch_add(more, Relaxed);
+        self.words[counter as usize].fetch_add(more, Relaxed);
+    }
+
+    pub fn count_launch(&self, kernel: &TierCounts, tier: Counter) {
+        self.count(tier, 1);
+        kernel.iter().zip(TIERS).filter(|(_, own)| *own == tier).for_each(|(count, _)| _ = count.fetch_add(1, Relaxed));
+    }
+
+    pub fn tier_counts(&self, kernel: &str) -> Arc<TierCounts> {
+        let mut kernels = self.kernels.lock();
+        let name = if kernels.len() < MAX_LISTED || kernels.contains_key(kernel) { kernel } else { "other kernels" };
+        Arc::clone(kernels.entry(name.into()).or_default())
     }
 
     pub fn read(&self, counter: Counter) -> u64 {
-        self.counters[counter as usize].load(Relaxed)
+        self.words[counter as usize].load(Relaxed)
     }
 
-    /// True once for each site.
-    pub fn is_news(&self, site: impl Hash) -> bool {
-        let mut reported = self.reported.lock();
-        if reported.len() >= MAX_LISTED {
-            self.gap(None, "there were too many findings to list them all".into());
-        }
-        reported.len() < MAX_LISTED && reported.insert(FxBuildHasher.hash_one(site))
+    pub fn has_met(&self, site: impl Hash) -> bool {
+        self.sites.lock().contains_key(&FxBuildHasher.hash_one(site))
     }
 
     /// `finding` is only worded the first time that its site is met.
     pub fn report(&self, counter: Counter, site: impl Hash, finding: impl FnOnce() -> Finding) {
-        self.count(counter, 1);
-        if self.is_news(site) {
-            let finding = finding();
-            self.append(&log::finding_line(std::process::id(), &finding));
+        let site = FxBuildHasher.hash_one(site);
+        let mut sites = self.sites.lock();
+        let (known, is_full) = (sites.get(&site).copied(), sites.len() >= MAX_LISTED);
+        sites.extend((known.is_none() && !is_full).then_some((site, false)));
+        drop(sites);
+        let is_suppressed = known.unwrap_or_else(|| {
+            if is_full {
+                self.gap(None, "there were too many findings to list them all".into());
+                return false;
+            }
+            self.publish(site, finding())
+        });
+        self.count(counter, (!is_suppressed).into());
+    }
+
+    /// Whether it is suppressed instead.
+    fn publish(&self, site: u64, mut finding: Finding) -> bool {
+        if self.suppressions.iter().any(|suppression| suppression.hides(&finding)) {
+            self.sites.lock().insert(site, true);
+            self.gap(None, "some findings are suppressed".into());
+            return true;
+        }
+        finding.calls =
+            recorder::latest(&Vec::from_iter(self.recorder().iter().map(|word| word.load(Relaxed))), CALLS_LISTED);
+        self.log.append(&log::finding_line(&finding));
+        if self.printed.fetch_add(1, Relaxed) >= self.print_limit {
+            self.gap(None, "more findings were not printed, because of the print limit".into());
+        } else if !self.report_file.append(&text::finding(&finding, false)) {
             print(&text::finding(&finding, text::wants_colour(&std::io::stderr())));
         }
+        false
     }
 
     /// Notes for the summary something that is not checked.
@@ -99,22 +174,17 @@ impl Reporter {
     }
 
     pub fn summarise(&self, bad_accesses: u64) {
-        let unchecked = std::mem::take(&mut *self.gaps.lock());
-        let summary = Summary { counts: tally::counts(|counter| self.read(counter)), bad_accesses, unchecked };
-        self.append(&log::summary_line(std::process::id(), &summary));
-        print(&text::gaps(&summary.unchecked));
-        if !self.is_supervised {
-            say(&summary.counts.to_string());
+        let mut summary =
+            Summary { counts: tally::counts(|counter| self.read(counter)), bad_accesses, ..Summary::default() };
+        summary.unchecked = std::mem::take(&mut *self.gaps.lock());
+        for (name, counts) in self.kernels.lock().iter() {
+            let [proved, checked, watched] = counts.each_ref().map(|count| count.load(Relaxed));
+            *summary.kernels.entry(demangle(name)).or_default() += Launches { proved, checked, watched };
         }
-    }
-
-    fn append(&self, line: &str) {
-        let mut log = self.log.lock();
-        if let Some((path, file)) = &mut *log
-            && let Err(error) = file.write_all(line.as_bytes())
-        {
-            say(&format!("cannot write to the log {}: {error}", path.display()));
-            *log = None;
+        self.log.append(&log::summary_line(&summary));
+        let (gaps, counts) = (text::gaps(&summary.unchecked), format!("cuguard: {}\n", summary.counts));
+        if !self.report_file.append(&(gaps.clone() + &counts)) {
+            print(&if self.is_supervised { gaps } else { gaps + &counts });
         }
     }
 }

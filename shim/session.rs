@@ -16,12 +16,12 @@ use super::reporter::{self, Reporter};
 use super::zones::Zones;
 use super::{os, symbols};
 use crate::finding::{Finding, Narrator};
-use crate::settings::{FAILURE_STATUS, Settings};
+use crate::settings::{FAILURE_STATUS, SUPERVISOR_VARIABLE, Settings};
 use crate::tally::Counter;
 
 /// A forked child starts a session of its own in the next slot; deeper forks than this run unchecked.
 const GENERATIONS: usize = 16;
-static SESSIONS: [OnceLock<Session>; GENERATIONS] = [const { OnceLock::new() }; GENERATIONS];
+static SESSIONS: [OnceLock<Option<Session>>; GENERATIONS] = [const { OnceLock::new() }; GENERATIONS];
 static GENERATION: AtomicUsize = AtomicUsize::new(0);
 
 pub struct Session {
@@ -40,6 +40,10 @@ pub struct Session {
     pub revision: AtomicU64,
     /// How many stream captures are under way.
     pub captures: AtomicUsize,
+    /// Its native stacks are deep, slow to take, and tell a Python programmer little.
+    pub is_python: bool,
+    /// How many launches the kernel filters have allowed.
+    allowed_launches: AtomicU64,
     is_broken: AtomicBool,
 }
 
@@ -52,14 +56,15 @@ extern "C" fn after_fork() {
 impl Session {
     #[inline]
     pub fn get() -> Option<&'static Self> {
-        Some(SESSIONS.get(GENERATION.load(Relaxed))?.get_or_init(Self::start))
+        SESSIONS.get(GENERATION.load(Relaxed))?.get_or_init(Self::start).as_ref()
     }
 
     pub fn existing() -> Option<&'static Self> {
-        SESSIONS.get(GENERATION.load(Relaxed))?.get()
+        SESSIONS.get(GENERATION.load(Relaxed))?.get()?.as_ref()
     }
 
-    fn start() -> Self {
+    /// `None` in a process that is not to be checked.
+    fn start() -> Option<Self> {
         static HOOKED: Once = Once::new();
         HOOKED.call_once(|| {
             os::in_forked_child(after_fork);
@@ -74,7 +79,11 @@ impl Session {
             ));
             os::exit_now(FAILURE_STATUS)
         });
-        Self {
+        let is_child =
+            || std::env::var(SUPERVISOR_VARIABLE).is_ok_and(|id| id != std::os::unix::process::parent_id().to_string());
+        (!settings.no_children || !is_child()).then(|| Self {
+            is_python: super::interpose::is_defined(c"Py_IsInitialized"),
+            allowed_launches: AtomicU64::new(0),
             reporter: Reporter::new(&settings),
             settings,
             buffers: Buffers::default(),
@@ -89,7 +98,7 @@ impl Session {
             revision: AtomicU64::new(0),
             captures: AtomicUsize::new(0),
             is_broken: AtomicBool::new(false),
-        }
+        })
     }
 
     pub fn is_broken(&self) -> bool {
@@ -101,6 +110,14 @@ impl Session {
         self.is_broken.store(true, Relaxed);
         self.reporter.count(Counter::Failures, 1);
         self.reporter.gap(None, "cuguard failed, and nothing after that was checked".into());
+    }
+
+    /// Counts a launch that the filters allow, and says whether it is among those to be checked.
+    pub fn takes_turn(&self) -> bool {
+        let Settings { launch_skip, launch_count, .. } = self.settings;
+        let turn = || self.allowed_launches.fetch_add(1, Relaxed).checked_sub(launch_skip);
+        (launch_skip, launch_count) == (0, None)
+            || turn().is_some_and(|turn| launch_count.is_none_or(|count| turn < count))
     }
 
     pub fn is_capturing(&self, stream: super::ffi::Handle) -> bool {

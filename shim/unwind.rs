@@ -145,8 +145,8 @@ impl PerThread {
         }
         // On a coroutine's own stack nothing is known to be readable.
         let readable = if self.stack.contains(&sp) { sp..self.stack.end - 7 } else { 0..0 };
-        // SAFETY: the address lies in the used part of this thread's stack.
         let mut read = |address: u64| {
+            // SAFETY: the address lies in the used part of this thread's stack.
             readable.contains(&address).then(|| unsafe { (address as *const u64).read_unaligned() }).ok_or(())
         };
         let mut frames =

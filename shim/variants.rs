@@ -105,7 +105,12 @@ impl Variants {
     fn find_or_add(&mut self, need: &Need) -> Result<Arc<Variant>, WhyWatched> {
         let _relaxed = RelaxedCapture::enter();
         let known = self.list.iter().find(|variant| variant.meets(need)).cloned();
-        known.map_or_else(|| self.add(need), Ok).inspect(|variant| variant.copy_attributes(need.loaded))
+        let variant = known.map_or_else(|| self.add(need), Ok)?;
+        variant.copy_attributes(need.loaded);
+        if variant.kernel.is_recursive {
+            need.context.deepen_stack().ok_or(WhyWatched::StackTooDeep)?;
+        }
+        Ok(variant)
     }
 
     fn add(&mut self, need: &Need) -> Result<Arc<Variant>, WhyWatched> {
@@ -134,7 +139,7 @@ impl Variant {
         let used_pointers = kernel.pointers_used_by(&checked);
         let registers = (need.own_registers + EXTRA_REGISTERS).next_multiple_of(8).clamp(FREE_REGISTERS, MAX_REGISTERS);
         let policy = Policy {
-            halts: !session.settings.keep_going,
+            halts: session.settings.halts(),
             has_exact_pointers: are_exact(&used_pointers, need.plan),
             max_registers: Some(if kernel.resizes_registers {
                 need.own_registers

@@ -73,7 +73,9 @@ impl Session {
                     .map(|entry| entry.map(|entry| Arc::clone(&entry.buffer)))
             };
             let has_zone = |buffer: &Arc<Buffer>| {
-                buffer.kind == Kind::Device && buffer.red_zone > 0 && buffer.context == context.id
+                matches!(buffer.kind, Kind::Device | Kind::Guarded)
+                    && buffer.red_zone > 0
+                    && buffer.context == context.id
             };
             beside
                 .into_iter()
@@ -107,11 +109,15 @@ impl Session {
         }
     }
 
-    /// Call before the driver gets a buffer back, with the device idle.
+    /// Call before the driver gets a buffer back.
     pub fn retire_zone(&self, start: u64) {
         if self.zones.scans.load(Relaxed) > 0 || self.zones.is_due() {
             let zone = self.zones.armed.lock().zones.remove(&start);
-            zone.and_then(|zone| Some((zone.exposed_since?, zone))).inspect(|(since, zone)| self.scan(zone, *since));
+            if let Some(zone @ Zone { exposed_since: Some(since), .. }) = &zone {
+                // The free is about to wait for the device anyway.
+                _ = driver::synchronize();
+                self.scan(zone, *since);
+            }
         }
     }
 

@@ -24,6 +24,7 @@ pub struct Kernel {
     pub uses_heap: bool,
     pub may_fault: bool,
     pub is_debug: bool,
+    pub is_recursive: bool,
     /// It uses `setmaxnreg`, which counts on how many registers it starts with.
     pub resizes_registers: bool,
 }
@@ -51,6 +52,10 @@ pub enum WhyWatched {
     HiddenVariable(String),
     #[error("the launch's arguments do not match its parameters")]
     OddArguments,
+    #[error("a kernel or launch filter leaves it out")]
+    Filtered,
+    #[error("it is recursive, and the deeper stack that checks need would take too much memory")]
+    StackTooDeep,
     #[error("cuguard failed on it; please report that")]
     Internal,
 }
@@ -71,6 +76,7 @@ impl Kernel {
             uses_heap: instrument::uses_heap(&program),
             may_fault: analysis.may_fault(&program),
             resizes_registers: program.uses(&["setmaxnreg"]),
+            is_recursive: analysis.is_recursive(),
             is_debug: program.module.is_debug,
             sites: analysis.sites,
             call_places: analysis.call_places,

@@ -4,6 +4,8 @@
 //! record, finding, report. Only `shim` talks to the driver.
 
 pub mod analysis;
+pub mod doctor;
+pub mod filter;
 pub mod finding;
 pub mod image;
 pub mod instrument;
@@ -13,6 +15,7 @@ pub mod memory;
 pub mod program;
 pub mod proof;
 pub mod ptx;
+pub mod recorder;
 pub mod report;
 pub mod settings;
 #[path = "../shim/mod.rs"]

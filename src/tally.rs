@@ -1,7 +1,8 @@
-//! A process's counts, kept in a file so that `cuguard run` can total them even if the process is killed.
+//! A process's counts and latest calls, kept in a file so that `cuguard run` can total them even if the process is killed.
 
 use std::path::Path;
 
+use crate::recorder::{self, RecordedCall};
 use crate::report::{Counts, Launches};
 
 /// Names the folder where each process keeps its file.
@@ -21,6 +22,11 @@ pub enum Counter {
 
 pub const COUNTERS: usize = Counter::Failures as usize + 1;
 
+pub const TIERS: [Counter; 3] = [Counter::Proved, Counter::Checked, Counter::Watched];
+/// The flight recorder follows the counters.
+pub const WORDS: usize = COUNTERS + recorder::WORDS;
+const LAST_CALLS: usize = 8;
+
 pub fn counts(read: impl Fn(Counter) -> u64) -> Counts {
     let launches =
         Launches { proved: read(Counter::Proved), checked: read(Counter::Checked), watched: read(Counter::Watched) };
@@ -33,16 +39,21 @@ pub struct Total {
     pub processes: u64,
     pub counts: Counts,
     pub failures: u64,
+    /// Of all processes together, oldest first.
+    pub last_calls: Vec<RecordedCall>,
 }
 
 pub fn total(folder: &Path) -> std::io::Result<Total> {
-    let mut total = Total::default();
+    let (mut total, mut recorded) = (Total::default(), Vec::new());
     for file in std::fs::read_dir(folder)? {
-        let bytes = std::fs::read(file?.path())?;
-        let read = |counter: Counter| bytes.as_chunks().0.get(counter as usize).copied().map_or(0, u64::from_ne_bytes);
+        let mut words: Vec<_> =
+            std::fs::read(file?.path())?.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect();
+        words.resize(WORDS, 0);
         total.processes += 1;
-        total.counts += counts(read);
-        total.failures += read(Counter::Failures);
+        total.counts += counts(|counter| words[counter as usize]);
+        total.failures += words[Counter::Failures as usize];
+        recorded.extend(recorder::used(&words[COUNTERS..]).flatten());
     }
+    total.last_calls = recorder::latest(&recorded, LAST_CALLS);
     Ok(total)
 }

@@ -211,7 +211,7 @@ fn leaks_are_listed_only_on_request() {
 fn the_failure_of_a_call_with_no_hook_is_a_warning() {
     let run = run("./by-proc-address unhooked-failure");
     assert_eq!((run.status, &run.log[0]["severity"]), (Some(0), &"warning".into()));
-    run.assert_says("cuCtxSetLimit failed with CUDA_ERROR_INVALID_VALUE");
+    run.assert_says("cuCtxSetCacheConfig failed with CUDA_ERROR_INVALID_VALUE");
 }
 
 #[test]

@@ -1,10 +1,12 @@
 //! Allocations, which get a red zone that the program never sees.
 
 use super::frees::drain_quarantine;
+use super::guarded;
 use super::loading::on_success;
 use crate::memory::{Buffer, Kind, RED_ZONE};
 use crate::shim::dispatch::Call;
 use crate::shim::ffi::{Handle, Ptr, Status};
+use crate::shim::pools;
 use crate::shim::session::Session;
 
 const RANGE_SIZE_ATTRIBUTE: u32 = 12;
@@ -60,7 +62,22 @@ pub fn padded(
     if kind == Kind::StreamOrdered {
         session.pool_uses.begin();
     }
-    let wanted = session.buffers.read().red_zone_for(size);
+    // Where that cannot be had, as when memory is short, the buffer gets a plain red zone.
+    if kind == Kind::Device
+        && session.settings.guard_pages
+        && out.address() != 0
+        && let Ok(start) = guarded::allocate(size)
+    {
+        out.set(start);
+        track(session, call, Kind::Guarded, start, [size, guarded::slack(size)], 0);
+        return Status::SUCCESS;
+    }
+    // PyTorch's segments fill whole pages, so padding costs one more, and its tensors have bounds of their own.
+    let wanted = if pools::is_torch_allocating() {
+        0
+    } else {
+        session.buffers.read().red_zone_for(size, session.settings.red_zone)
+    };
     let (status, red_zone) = with_padding(session, call, size, wanted, &|padding| real(size + padding));
     on_success(status, out, |start| track(session, call, kind, start, [size, red_zone], stream))
 }
@@ -75,7 +92,8 @@ pub fn pitched(
     real: &dyn Fn(u64) -> Status,
 ) -> Status {
     let size = width.saturating_mul(height);
-    let is_padded = session.buffers.read().red_zone_for(size) >= RED_ZONE && (height >= 32 || width <= 1 << 20);
+    let is_padded = session.buffers.read().red_zone_for(size, session.settings.red_zone) >= RED_ZONE
+        && (height >= 32 || width <= 1 << 20);
     let (status, rows) = with_padding(session, call, size, is_padded.into(), &|rows| real(height + rows));
     on_success(status, out, |start| {
         pitch

@@ -51,6 +51,17 @@ pub fn at_once(session: &Session, call: &Call, address: u64, real: Real) -> Stat
 }
 
 pub fn device(session: &Session, call: &Call, address: u64, real: Real) -> Status {
+    let guarded = || {
+        session
+            .buffers
+            .read()
+            .find(address)
+            .map(|entry| Arc::clone(&entry.buffer))
+            .filter(|buffer| buffer.kind == Kind::Guarded)
+    };
+    if let Some(buffer) = session.settings.guard_pages.then(guarded).flatten() {
+        return at_once(session, call, address, &|| super::guarded::free(&buffer));
+    }
     let context = session.context().filter(|_| session.captures.load(Relaxed) == 0);
     let can_hold = |buffer: &Buffer| buffer.start == address && matches!(buffer.kind, Kind::Device | Kind::Managed);
     let owner = session

@@ -16,12 +16,12 @@ use crate::shim::driver;
 use crate::shim::ffi::{Handle, KernelNode, Ptr, Status};
 use crate::shim::history::Record;
 use crate::shim::kernels::with_thread_state;
+use crate::shim::reporter::TierCounts;
 use crate::shim::session::Session;
 use crate::tally::Counter;
 
 /// Such an executable would have to be uploaded again after each change.
 const DEVICE_LAUNCH_FLAG: u64 = 4;
-const TIERS: [Counter; 3] = [Counter::Proved, Counter::Checked, Counter::Watched];
 
 #[derive(Default)]
 struct Executable {
@@ -29,8 +29,8 @@ struct Executable {
     nodes: Vec<Node>,
     /// The buffers' epoch and the stream for which the nodes were last decided.
     decided_for: Option<(u64, Handle)>,
-    /// How many kernels are in each of `TIERS`.
-    tiers: [u64; 3],
+    /// Each kernel node's counts and tier.
+    tiers: Vec<(Arc<TierCounts>, Counter)>,
     /// The first kernel that could kill the context, to stand for the graph.
     suspect: Option<Record>,
     has_bad_copy: bool,
@@ -175,17 +175,16 @@ impl Executable {
     fn decide(&mut self, session: &'static Session, call: &Call, executable: Handle, stream: Handle) {
         let event = call.event();
         let occasion = Occasion { session, executable, stream, event: &event, first_number: &self.first_number };
-        (self.tiers, self.suspect, self.has_bad_copy) = ([0; 3], None, false);
+        (self.tiers, self.suspect, self.has_bad_copy) = (Vec::new(), None, false);
         for node in self.nodes.iter_mut().filter(|node| node.is_enabled) {
             match &mut node.work {
                 Work::Kernel(kernel) => {
-                    let (position, cell) =
-                        (self.tiers.iter().sum::<u64>() as usize + 1, std::cell::RefCell::new(kernel));
+                    let (position, cell) = (self.tiers.len() + 1, std::cell::RefCell::new(kernel));
                     with_thread_state(|state| {
                         cell.borrow_mut().decide(&occasion, node.handle, position, &mut state.shared)
                     });
                     let kernel = cell.into_inner();
-                    self.tiers.iter_mut().zip(TIERS).for_each(|(count, tier)| *count += u64::from(tier == kernel.tier));
+                    self.tiers.push((Arc::clone(&kernel.memo.loaded.launches), kernel.tier));
                     if kernel.may_fault || kernel.tier == Counter::Watched || session.times_launches(kernel.context) {
                         self.suspect.get_or_insert_with(|| kernel.record(&event, position));
                     }
@@ -217,11 +216,11 @@ pub fn launch(
         call.mark_explained();
         return Status::INVALID_VALUE;
     }
-    let first = session.history.number(executable.tiers.iter().sum());
+    let first = session.history.number(executable.tiers.len() as u64);
     executable.first_number.store(first, Relaxed);
     let status = real();
     if status.is_ok() {
-        TIERS.into_iter().zip(executable.tiers).for_each(|(tier, count)| session.reporter.count(tier, count));
+        executable.tiers.iter().for_each(|(counts, tier)| session.reporter.count_launch(counts, *tier));
         if let Some(suspect) = &executable.suspect
             && let Some(device) = session.context().and_then(|context| context.device(session).ok())
         {

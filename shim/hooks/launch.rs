@@ -17,6 +17,7 @@ use crate::shim::kernels::{Loaded, Memo, Scratch, with_thread_state};
 use crate::shim::session::Session;
 use crate::shim::variants::refused;
 use crate::shim::{driver, unwind};
+use crate::stack::Stack;
 use crate::tally::Counter;
 
 /// How much of a watched kernel's arguments is searched for pointers.
@@ -135,27 +136,21 @@ impl Dispatch<'_> {
             Ok(outcome) => outcome,
             Err(why) => (Counter::Watched, self.watched(&memo.loaded, scratch, &why)),
         };
-        self.session.reporter.count(tier, status.is_ok().into());
+        status.is_ok().then(|| self.session.reporter.count_launch(&memo.loaded.launches, tier));
         status
     }
 
-    fn record(&self, loaded: &Arc<Loaded>, words: Words) -> Record {
+    fn record(&self, loaded: &Arc<Loaded>, words: Words, is_watched: bool) -> Record {
+        let stack = if is_watched && self.session.is_python { Stack::default() } else { unwind::capture() };
         let (number, shape) = (self.number, self.request.shape);
-        Record {
-            number,
-            loaded: Arc::clone(loaded),
-            shape,
-            stack: unwind::capture(),
-            lane: None,
-            words,
-            node: None,
-            is_watched: false,
-        }
+        Record { number, loaded: Arc::clone(loaded), shape, stack, lane: None, words, node: None, is_watched }
     }
 
     fn proved_or_checked(&self, memo: &mut Memo, scratch: &mut Scratch) -> Result<(Counter, Status), WhyWatched> {
         let Self { session, context, request, .. } = *self;
-        let kernel = memo.kernel(session)?;
+        let kernel = memo.kernel(session);
+        let is_filtered = matches!(kernel, Err(WhyWatched::Filtered)) || !session.takes_turn();
+        let kernel = if is_filtered { Err(WhyWatched::Filtered) } else { kernel }?;
         let arguments = request.arguments.laid_out(&kernel.parameter_offsets).ok_or(WhyWatched::OddArguments)?;
         let workspace = (!session.settings.no_proofs).then_some(&mut scratch.workspace);
         let plan = memo.plan(
@@ -176,7 +171,7 @@ impl Dispatch<'_> {
         }
         let lane = scratch.lane(session, context, request.stream).map_err(refused)?;
         let record =
-            Record { lane: is_marked.then_some(lane), ..self.record(&memo.loaded, memo.pointer_words(&kernel)) };
+            Record { lane: is_marked.then_some(lane), ..self.record(&memo.loaded, memo.pointer_words(&kernel), false) };
         session.pool_uses.note(&borrowed, &record, &kernel);
         session.history.push(record);
         let status = if tier == Counter::Proved {
@@ -204,9 +199,9 @@ impl Dispatch<'_> {
 
     fn watched(&self, loaded: &Arc<Loaded>, scratch: &mut Scratch, why: &WhyWatched) -> Status {
         let Self { session, context, request, .. } = *self;
-        let lane = scratch.lane(session, context, request.stream).ok();
-        let record =
-            Record { lane, is_watched: true, ..self.record(loaded, argument_words(loaded, request.arguments)) };
+        let lane =
+            (*why != WhyWatched::Filtered).then(|| scratch.lane(session, context, request.stream).ok()).flatten();
+        let record = Record { lane, ..self.record(loaded, argument_words(loaded, request.arguments), true) };
         lane.inspect(|lane| session.expose_zones(context, lane, &record, &mut scratch.seen_pointers));
         session.history.push(record);
         let status = (self.submit)(request.function, request.arguments);

@@ -6,5 +6,6 @@ pub mod copies;
 pub mod frees;
 mod graph_nodes;
 pub mod graphs;
+mod guarded;
 pub mod launch;
 pub mod loading;

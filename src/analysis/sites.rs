@@ -242,6 +242,13 @@ impl Analysis {
         opcodes.into_iter().collect()
     }
 
+    pub fn is_recursive(&self) -> bool {
+        let calls = (0u32..)
+            .zip(&self.functions)
+            .flat_map(|(caller, facts)| facts.ssa.calls.iter().map(move |call| (caller, call.callee as u32)));
+        petgraph::algo::toposort(&petgraph::graph::DiGraph::<(), ()>::from_edges(calls), None).is_err()
+    }
+
     pub fn sites_needing_checks(&self) -> SiteSet {
         let mut set = SiteSet::with_capacity(self.sites.len());
         set.extend(self.sites.iter().enumerate().filter(|(_, site)| site.needs_check).map(|(index, _)| index));

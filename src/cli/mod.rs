@@ -1,32 +1,47 @@
 //! The command line: one file for each command.
 
+mod doctor;
 mod input;
 mod inspect;
 mod instrument;
 #[allow(unsafe_code)]
 mod process;
+mod report;
 mod run;
+mod sanitizer;
 mod shim;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use cuguard::report::text::inert;
 use cuguard::settings::FAILURE_STATUS;
 
 /// Catches memory bugs and bad launches in unmodified CUDA programs.
 #[derive(Parser)]
-#[command(name = "cuguard", version)]
+#[command(
+    name = "cuguard",
+    version,
+    after_help = "With no command, cuguard takes the flags of compute-sanitizer --tool memcheck."
+)]
 enum Command {
     /// Run a program with checks on
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
+    /// Merge logs into one report
+    Report(report::Arguments),
+    /// Give the usual causes of a kind of finding, and their fixes
+    Explain { kind: cuguard::finding::Kind },
+    /// Test each GPU, and tell a faulty card from a faulty installation
+    Doctor(doctor::Arguments),
     /// List a file's kernels, and whether each can be checked
     Inspect(input::Input),
     /// Write a file's kernels as PTX with every check in it; needs no GPU
     Instrument(instrument::Arguments),
     /// Print the path of the library, for setting LD_PRELOAD yourself
     Shim,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 fn say(message: impl std::fmt::Display) {
@@ -41,15 +56,35 @@ fn print(text: &[u8]) -> anyhow::Result<()> {
     }
 }
 
+/// With no command first, the line is compute-sanitizer's.
+fn parse() -> Result<(Command, ArgMatches), clap::Error> {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let is_own =
+        |first: &str| Command::has_subcommand(first) || matches!(first, "help" | "-h" | "--help" | "-V" | "--version");
+    if words.get(1).is_some_and(|first| !first.to_str().is_some_and(is_own)) {
+        words = sanitizer::Arguments::try_parse_from(words)?.translated();
+    }
+    let matches = Command::command().try_get_matches_from(words)?;
+    Ok((Command::from_arg_matches(&matches)?, matches))
+}
+
+fn completions(shell: clap_complete::Shell) -> Vec<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "cuguard", &mut script);
+    script
+}
+
 pub fn main() -> ExitCode {
-    let parsed =
-        Command::command().try_get_matches().and_then(|matches| Ok((Command::from_arg_matches(&matches)?, matches)));
-    let outcome = match parsed {
+    let outcome = match parse() {
         Ok((Command::Run(arguments), matches)) => {
             run::run(&arguments, matches.subcommand().map_or(&matches, |run| run.1))
         }
         Ok((Command::Inspect(input), _)) => inspect::run(&input).map(|()| 0),
         Ok((Command::Instrument(arguments), _)) => instrument::run(&arguments).map(|()| 0),
+        Ok((Command::Report(arguments), _)) => report::run(&arguments).map(|()| 0),
+        Ok((Command::Explain { kind }, _)) => print(format!("{kind}: {}\n", kind.explanation()).as_bytes()).map(|()| 0),
+        Ok((Command::Doctor(arguments), _)) => doctor::run(&arguments),
+        Ok((Command::Completions { shell }, _)) => print(&completions(shell)).map(|()| 0),
         Ok((Command::Shim, _)) => shim::run().map(|()| 0),
         Err(error) => {
             _ = error.print();

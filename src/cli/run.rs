@@ -8,7 +8,9 @@ use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
 use clap::{ArgMatches, CommandFactory};
-use cuguard::settings::{FAILURE_STATUS, LOG_VARIABLE, Settings};
+use cuguard::settings::{
+    FAILURE_STATUS, LIST_SEPARATOR, LOG_VARIABLE, REPORT_FILE_VARIABLE, SUPERVISOR_VARIABLE, Settings,
+};
 use cuguard::tally::{self, Total};
 use object::read::elf::{ElfFile64, ProgramHeader};
 
@@ -43,9 +45,15 @@ pub fn run(Arguments { settings, command }: &Arguments, matches: &ArgMatches) ->
     // What the user preloads stays first, as AddressSanitizer demands.
     child.env("LD_PRELOAD", join([own("LD_PRELOAD"), Some(library.into())]));
     for flag in Settings::command().get_arguments() {
-        child.envs(flag.get_env().zip(matches.get_raw(flag.get_id().as_str()).and_then(Iterator::last)));
+        let values = matches
+            .get_raw(flag.get_id().as_str())
+            .map(|values| Vec::from_iter(values).join(OsStr::new(&LIST_SEPARATOR.to_string())));
+        child.envs(flag.get_env().zip(values));
     }
-    child.envs(settings.log.as_deref().map(start_log).transpose()?.map(|log| (LOG_VARIABLE, log)));
+    for (variable, file) in [(LOG_VARIABLE, &settings.log), (REPORT_FILE_VARIABLE, &settings.report_file)] {
+        child.envs(file.as_deref().map(start_log).transpose()?.map(|file| (variable, file)));
+    }
+    child.env(SUPERVISOR_VARIABLE, std::process::id().to_string());
     let status = match process::supervise(&mut child) {
         Ok(status) => status,
         Err(error) => {
@@ -58,11 +66,15 @@ pub fn run(Arguments { settings, command }: &Arguments, matches: &ArgMatches) ->
     Ok(conclude(settings, &command[0], status, &total))
 }
 
+/// Under these, each rank has its own `cuguard run`, and none may empty a log that they share.
+const RANK_VARIABLES: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
+
 /// Empties the log, and returns a path that still names it if the program changes its folder.
 fn start_log(log: &Path) -> Result<PathBuf> {
     let start = || {
         if !log.to_string_lossy().contains("%p") {
-            std::fs::File::create(log)?;
+            let is_shared = RANK_VARIABLES.iter().any(|variable| std::env::var_os(variable).is_some());
+            std::fs::File::options().write(true).create(true).truncate(!is_shared).open(log)?;
         }
         std::path::absolute(log)
     };
@@ -70,15 +82,21 @@ fn start_log(log: &Path) -> Result<PathBuf> {
 }
 
 fn conclude(settings: &Settings, program: &OsStr, status: ExitStatus, total: &Total) -> u8 {
+    if status.signal().is_some() && total.processes > 0 {
+        say(format_args!("the program ended by {status}; its last driver calls were:"));
+        total.last_calls.iter().for_each(|call| say(format_args!("  {call}")));
+    }
     match total.processes {
         0 if let Some(why) = why_not_preloaded(program) => {
             say(format_args!("nothing was checked: {} {why}", program.display()));
             return FAILURE_STATUS;
         }
         0 => say("nothing was checked: the program made no CUDA call"),
+        _ if settings.report_file.is_some() => {}
         _ => say(total.counts),
     }
-    if let Some(status) = settings.exit_status(total.counts.errors, total.failures) {
+    let is_short = settings.shortfall(total.counts.launches).inspect(|shortfall| say(shortfall)).is_some();
+    if let Some(status) = settings.exit_status(total.counts, is_short, total.failures) {
         return status;
     }
     status.signal().inspect(|&signal| process::die_by(signal));

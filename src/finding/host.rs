@@ -57,9 +57,9 @@ impl Narrator<'_> {
         }
     }
 
-    pub fn failed_call(&self, event: &Event, error: &str) -> Finding {
+    pub fn failed_call(&self, event: &Event, error: &str, severity: Severity) -> Finding {
         let finding = Finding::error(Kind::FailedCall, format!("{} failed with {error}", event.call));
-        Finding { severity: Severity::Warning, ..self.called_from(finding, &event.stack) }
+        Finding { severity, ..self.called_from(finding, &event.stack) }
     }
 
     /// Buffers that one place allocated and nothing freed.

@@ -2,6 +2,7 @@
 
 mod access;
 mod blame;
+mod explain;
 mod host;
 
 use serde::{Deserialize, Serialize};
@@ -38,7 +39,7 @@ impl std::fmt::Display for Kind {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Severity {
     Error,
@@ -61,6 +62,9 @@ pub struct Finding {
     pub stack: Vec<Frame>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub extent: Option<Extent>,
+    /// The process's latest driver calls, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub calls: Vec<crate::recorder::RecordedCall>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,7 +104,7 @@ pub struct Narrator<'n> {
 
 impl Finding {
     pub fn error(kind: Kind, message: String) -> Self {
-        let (notes, stack) = (Vec::new(), Vec::new());
+        let (notes, stack, calls) = (Vec::new(), Vec::new(), Vec::new());
         Self {
             kind,
             severity: Severity::Error,
@@ -111,6 +115,7 @@ impl Finding {
             notes,
             stack,
             extent: None,
+            calls,
         }
     }
 

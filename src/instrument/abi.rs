@@ -93,7 +93,8 @@ impl Fault {
     }
 }
 
-pub(super) const QUERY: &str = "$cg_query";
+/// Holds the address of the kernel's one [`Query`], in every function.
+pub(super) const QUERY: &str = "%cg_query";
 
 /// What a check hands to the slow path, in local memory.
 #[repr(C)]

@@ -262,7 +262,7 @@ impl Emitter<'_, '_> {
         if let Some(caller) = caller {
             launch = self.out.compute(64, "bfi.b64", format_args!("{}, {launch}, 32, 32", caller + 1));
         }
-        let mut arguments = vec![launch, table];
+        let mut arguments = vec![self.out.compute(32, "mov.u32", QUERY), launch, table];
         for pointer in &self.unit.analysis.pointer_parameters[call.callee] {
             let passed = call.arguments.get(&(pointer.index, pointer.offset));
             let limits = match passed.and_then(|&argument| self.facts.origins.of(argument, Window::Flat)) {

@@ -122,8 +122,11 @@ impl<'e, 'a> Emitter<'e, 'a> {
         ptx.push_str("{\n");
         self.declare_registers(ptx);
         function.locals.iter().for_each(|&symbol| self.unit.declare(symbol, ptx));
-        _ = writeln!(ptx, ".local .align 8 .b8 {QUERY}[{}];", size_of::<Query>());
-        let start = self.forget_remembered();
+        let mut start = self.forget_remembered();
+        if self.index == 0 {
+            _ = writeln!(ptx, "\t.local .align 8 .b8 $cg_query[{}];\n\t.reg .b32 {QUERY};", size_of::<Query>());
+            _ = writeln!(start, "\tmov.u32 {QUERY}, $cg_query;");
+        }
         self.out.finish(function, &start, ptx);
         ptx.push_str("}\n");
         if self.slow_calls > MAX_SLOW_CALLS {

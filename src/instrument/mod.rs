@@ -217,7 +217,7 @@ impl Unit<'_, '_> {
             parameters.push(format!(".param .align 8 .b8 __cuguard_arguments[{}]", 8 * words));
             ".visible .entry".into()
         } else {
-            parameters.push(".reg .b64 %cg_launch, .reg .b64 %cg_table".into());
+            parameters.push(format!(".reg .b32 {}, .reg .b64 %cg_launch, .reg .b64 %cg_table", abi::QUERY));
             let pointers = 0..self.analysis.pointer_parameters[index].len();
             parameters.extend(
                 pointers.map(|n| format!(".reg .b64 %cg_low{n}, .reg .b64 %cg_high{n}, .reg .b32 %cg_leeway{n}")),

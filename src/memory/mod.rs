@@ -20,6 +20,8 @@ const MAX_REMEMBERED: usize = 4096;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Device,
+    /// Device memory that ends against unmapped pages.
+    Guarded,
     Managed,
     Pinned,
     /// The program's own host memory, made visible to the device.
@@ -137,8 +139,8 @@ impl Memory {
     }
 
     /// The red zone to ask for along with `size` bytes.
-    pub fn red_zone_for(&self, size: u64) -> u64 {
-        self.padding.red_zone_for(size)
+    pub fn red_zone_for(&self, size: u64, least: u32) -> u64 {
+        self.padding.red_zone_for(size, least.into())
     }
 
     /// Adds a buffer. Whatever it overlaps must be gone, however that happened.
@@ -229,8 +231,8 @@ impl Memory {
         let is_current =
             |entry: &&mut Entry, buffer: &Arc<Buffer>| Arc::ptr_eq(&entry.buffer, buffer) && entry.freed.is_some();
         if let Some(entry) = self.entries.get_mut(&buffer.start).filter(|entry| is_current(entry, &buffer)) {
-            // A pool keeps its addresses, and cuguard sees all that it hands out.
-            entry.is_released = buffer.kind != Kind::StreamOrdered;
+            // A pool keeps its addresses, and cuguard sees all that it hands out; guarded ones stay reserved.
+            entry.is_released = !matches!(buffer.kind, Kind::StreamOrdered | Kind::Guarded);
         }
         self.remembered.push_back(buffer);
         if self.remembered.len() > MAX_REMEMBERED

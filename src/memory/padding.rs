@@ -2,7 +2,7 @@
 
 use super::Buffer;
 
-/// The least that a padded buffer gets. It lies after the buffer, so that its start stays the driver's own.
+/// The least that a padded buffer gets by default. It lies after the buffer, so that its start stays the driver's own.
 pub const RED_ZONE: u64 = 256;
 /// The driver packs small buffers at this step into pages, and gives large ones whole pages.
 const GRANULE: u64 = 512;
@@ -30,9 +30,9 @@ fn cost(size: u64, red_zone: u64) -> u64 {
 }
 
 impl Budget {
-    pub fn red_zone_for(&self, size: u64) -> u64 {
+    pub fn red_zone_for(&self, size: u64, least: u64) -> u64 {
         let Some(size) = Some(size).filter(|size| (1..1 << 56).contains(size)) else { return 0 };
-        let wanted = (size + RED_ZONE).next_multiple_of(GRANULE) - size;
+        let wanted = (size + least).next_multiple_of(GRANULE) - size;
         let is_affordable = self.wasted + cost(size, wanted) <= FREE_ALLOWANCE.max((self.used + size) / SHARE);
         if is_affordable { wanted } else { size.next_multiple_of(GRANULE) - size }
     }

@@ -144,7 +144,7 @@ fn skip_body(source: &str, statements: &mut Statements) -> Result<Range<usize>, 
     let (mut open, mut depth) = (None, 0);
     for statement in statements {
         let Statement { kind, text, .. } = statement?;
-        let start = offset_in(source, *open.get_or_insert(text)) + 1;
+        let start = offset_in(source, open.get_or_insert(text)) + 1;
         depth += i64::from(kind == Kind::Open) - i64::from(kind == Kind::Close);
         if depth == 0 {
             return Ok(start..offset_in(source, text));

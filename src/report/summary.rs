@@ -23,7 +23,7 @@ pub struct Counts {
 }
 
 /// Something that cuguard could not check.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Unchecked {
     /// Demangled; absent if the gap is not one kernel's.
     pub kernel: Option<String>,
@@ -39,6 +39,9 @@ pub struct Summary {
     pub bad_accesses: u64,
     #[serde(default)]
     pub unchecked: Vec<Unchecked>,
+    /// By demangled name.
+    #[serde(default)]
+    pub kernels: std::collections::BTreeMap<String, Launches>,
 }
 
 impl Launches {
@@ -47,13 +50,19 @@ impl Launches {
     }
 }
 
+impl std::ops::AddAssign for Launches {
+    fn add_assign(&mut self, other: Self) {
+        self.proved = self.proved.saturating_add(other.proved);
+        self.checked = self.checked.saturating_add(other.checked);
+        self.watched = self.watched.saturating_add(other.watched);
+    }
+}
+
 impl std::ops::AddAssign for Counts {
-    fn add_assign(&mut self, Self { errors, warnings, launches }: Self) {
-        let Launches { proved, checked, watched } = &mut self.launches;
-        let pairs = [(proved, launches.proved), (checked, launches.checked), (watched, launches.watched)];
-        for (sum, more) in pairs.into_iter().chain([(&mut self.errors, errors), (&mut self.warnings, warnings)]) {
-            *sum = sum.saturating_add(more);
-        }
+    fn add_assign(&mut self, other: Self) {
+        self.errors = self.errors.saturating_add(other.errors);
+        self.warnings = self.warnings.saturating_add(other.warnings);
+        self.launches += other.launches;
     }
 }
 

@@ -35,9 +35,13 @@ pub fn inert(text: &str) -> String {
     shown
 }
 
-pub fn source_line(file: &str, line: u32) -> Option<String> {
-    std::fs::metadata(file).ok().filter(|file| file.is_file() && file.len() <= MAX_SOURCE_BYTES)?;
-    decode(&std::fs::read(file).ok()?).lines().nth(line.checked_sub(1)? as usize).map(|text| text.trim_end().into())
+/// Each with its number; none if the file is not here.
+pub fn source_lines(file: &str, wanted: std::ops::RangeInclusive<u32>) -> Vec<(u32, String)> {
+    let is_readable = std::fs::metadata(file).is_ok_and(|file| file.is_file() && file.len() <= MAX_SOURCE_BYTES);
+    let bytes = is_readable.then(|| std::fs::read(file).ok()).flatten().unwrap_or_default();
+    let text = decode(&bytes);
+    let lines = (1..=*wanted.end()).zip(text.lines()).filter(|(number, _)| wanted.contains(number));
+    lines.map(|(number, line)| (number, line.trim_end().into())).collect()
 }
 
 pub fn finding(finding: &Finding, colour: bool) -> String {
@@ -51,7 +55,7 @@ pub fn finding(finding: &Finding, colour: bool) -> String {
     let mut text = format!("{head}{severity}[{}]{head:#}: {}\n", finding.kind, inert(&finding.message));
     if let Some((file, line)) = finding.file.as_ref().zip(finding.line) {
         _ = writeln!(text, "{gutter}{margin}-->{margin:#} {}:{line}", inert(file));
-        if let Some(source) = source_line(file, line) {
+        for (_, source) in source_lines(file, line..=line) {
             _ = writeln!(text, "{gutter} {margin}|{margin:#}\n{margin}{number:>2} |{margin:#} {}", inert(&source));
         }
     }
@@ -62,9 +66,9 @@ pub fn finding(finding: &Finding, colour: bool) -> String {
 }
 
 /// One line for each reason, with a few of the kernels that it applies to.
-pub fn gaps(unchecked: &[Unchecked]) -> String {
+pub fn gaps<'u>(unchecked: impl IntoIterator<Item = &'u Unchecked>) -> String {
     let mut by_reason = BTreeMap::<&str, Vec<&str>>::new();
-    unchecked.iter().for_each(|gap| by_reason.entry(&gap.reason).or_default().extend(gap.kernel.as_deref()));
+    unchecked.into_iter().for_each(|gap| by_reason.entry(&gap.reason).or_default().extend(gap.kernel.as_deref()));
     let line = |(reason, kernels): (&str, Vec<&str>)| {
         let mut names: Vec<_> = kernels.iter().take(KERNELS_SHOWN).map(|name| brief(name)).collect();
         names.extend(

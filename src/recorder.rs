@@ -1,0 +1,88 @@
+//! The flight recorder's layout: the latest driver calls of each thread, in words that may be backed by a file.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+
+/// Threads beyond this many share rings.
+const RINGS: usize = 64;
+const CALLS_PER_RING: usize = 16;
+const NAME_WORDS: usize = 4;
+pub const ARGUMENTS: usize = 9;
+/// The time, the thread and the count of arguments, the result, the name and the arguments.
+const CALL_WORDS: usize = 3 + NAME_WORDS + ARGUMENTS;
+pub const WORDS: usize = RINGS * CALLS_PER_RING * CALL_WORDS;
+const UNFINISHED: u64 = u64::MAX;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecordedCall {
+    /// Counted from 1 in the order of their first calls.
+    pub thread: u32,
+    pub call: String,
+    pub arguments: Vec<String>,
+    /// The driver's code; absent if the call had not returned.
+    pub result: Option<u32>,
+}
+
+/// Where a call's result goes.
+pub struct Slot<'w>(&'w AtomicU64);
+
+impl Slot<'_> {
+    pub fn finish(self, code: i32) {
+        self.0.store(code.cast_unsigned().into(), Relaxed);
+    }
+}
+
+/// Records the `nth` call of a thread. `time` only has to grow, and never be zero.
+#[inline]
+pub fn begin<'w>(
+    words: &'w [AtomicU64],
+    thread: u32,
+    nth: usize,
+    time: u64,
+    name: &str,
+    arguments: &[u64],
+) -> Slot<'w> {
+    let slot = &words[(thread as usize % RINGS * CALLS_PER_RING + nth % CALLS_PER_RING) * CALL_WORDS..][..CALL_WORDS];
+    let (mut padded, length) = ([0u8; 8 * NAME_WORDS], name.len().min(8 * NAME_WORDS));
+    padded[..length].copy_from_slice(&name.as_bytes()[..length]);
+    let head = [time, u64::from(thread) << 32 | arguments.len().min(ARGUMENTS) as u64, UNFINISHED];
+    let name = padded.as_chunks().0.iter().copied().map(u64::from_le_bytes);
+    slot.iter()
+        .zip(head.into_iter().chain(name).chain(arguments.iter().copied()))
+        .for_each(|(word, value)| word.store(value, Relaxed));
+    Slot(&slot[2])
+}
+
+pub fn used(words: &[u64]) -> impl Iterator<Item = &[u64; CALL_WORDS]> {
+    words.as_chunks().0.iter().filter(|slot| slot[0] != 0)
+}
+
+/// The last `count` calls of all threads together, oldest first.
+pub fn latest(words: &[u64], count: usize) -> Vec<RecordedCall> {
+    let mut slots: Vec<_> = used(words).collect();
+    slots.sort_by_key(|slot| slot[0]);
+    let decode = |[_, origin, result, rest @ ..]: &[u64; CALL_WORDS]| {
+        let name: Vec<_> = rest[..NAME_WORDS]
+            .iter()
+            .flat_map(|word| word.to_le_bytes())
+            .take_while(|byte| !b"_\0".contains(byte))
+            .collect();
+        let show = |&value: &u64| if value < 1 << 32 { value.to_string() } else { format!("{value:#x}") };
+        RecordedCall {
+            thread: (origin >> 32) as u32,
+            call: String::from_utf8_lossy(&name).into(),
+            arguments: rest[NAME_WORDS..].iter().take(*origin as u32 as usize).map(show).collect(),
+            result: u32::try_from(*result).ok(),
+        }
+    };
+    slots[slots.len().saturating_sub(count)..].iter().copied().map(decode).collect()
+}
+
+impl std::fmt::Display for RecordedCall {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let result = self.result.map_or("had not returned".into(), |code| format!("= {code}"));
+        write!(out, "thread {}: {}({}) {result}", self.thread, self.call, self.arguments.join(", "))
+    }
+}
