@@ -166,7 +166,7 @@ impl Planner {
                 }
                 self.proving += started.elapsed();
             }
-            None => plan.verdict.unproved.clone_from(&summary.open_sites),
+            None => plan.verdict = Verdict::without_proof(summary),
         }
         let plan = Arc::new(plan);
         if is_run {

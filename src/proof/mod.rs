@@ -45,6 +45,14 @@ pub struct Verdict {
     pub strays_to: Vec<Option<[i128; 2]>>,
 }
 
+impl Verdict {
+    /// What holds for any launch.
+    pub fn without_proof(summary: &Summary) -> Self {
+        let strays_to = vec![None; summary.pointers.len()];
+        Self { unproved: summary.open_sites.clone(), used_at: summary.first_uses.clone(), strays_to }
+    }
+}
+
 /// Memory that proofs reuse, so that a launch allocates little.
 #[derive(Default)]
 pub struct Workspace {
@@ -121,8 +129,5 @@ pub fn prove(summary: &Summary, inputs: Inputs, work: &mut Workspace) -> Verdict
         is_checking: true,
         nesting: 0,
     };
-    if prover.run().is_none() {
-        prover.verdict.unproved.clone_from(&summary.open_sites);
-    }
-    prover.verdict
+    if prover.run().is_some() { prover.verdict } else { Verdict::without_proof(summary) }
 }

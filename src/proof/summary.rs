@@ -57,6 +57,8 @@ pub struct Summary {
     pub(super) input_of: FxHashMap<ValueId, usize>,
     /// For each function, the sites needing checks that calling it can reach.
     pub(super) reached_by_call: Vec<SiteSet>,
+    /// For each pointer, the kernel's first site that goes through it.
+    pub(super) first_uses: Vec<Option<usize>>,
     /// Sites that the analysis alone could not settle.
     pub open_sites: SiteSet,
     pub scalars: Vec<Scalar>,
@@ -98,6 +100,7 @@ impl Summary {
         });
         Self {
             pointers: pointers.collect(),
+            first_uses: first_uses(&facts, &analysis.pointer_parameters[0]),
             displacements: displacements(&facts, &analysis.pointer_parameters[0], &input_of),
             symbols: (0..program.symbols.len()).map(|symbol| extent(program, symbol)).collect(),
             loops: (0..facts.flow.loops.len()).map(|id| summarise_loop(&facts, id, &blocks)).collect(),
@@ -111,6 +114,22 @@ impl Summary {
     }
 }
 
+fn first_uses(facts: &FunctionFacts, pointers: &[PointerParameter]) -> Vec<Option<usize>> {
+    let mut sites = vec![None; pointers.len()];
+    for (access, site) in facts.ssa.accesses.iter().zip(facts.first_site..) {
+        if let Some(pointer) = pointer_behind(facts, pointers, access.address) {
+            sites[pointer].get_or_insert(site);
+        }
+    }
+    sites
+}
+
+/// Which of `pointers` a value is derived from.
+fn pointer_behind(facts: &FunctionFacts, pointers: &[PointerParameter], value: ValueId) -> Option<usize> {
+    let Value::Parameter { index, offset } = facts.ssa.values[facts.origins.root(value)?].value else { return None };
+    pointers.binary_search(&PointerParameter { index, offset }).ok()
+}
+
 fn displacements(
     facts: &FunctionFacts,
     pointers: &[PointerParameter],
@@ -120,8 +139,7 @@ fn displacements(
     let mut found = std::collections::BTreeSet::new();
     for (id, form) in facts.forms.iter().enumerate().filter(|(_, form)| form.terms.len() > 1) {
         if let Some(root) = facts.origins.root(id)
-            && let Value::Parameter { index, offset } = values[root].value
-            && let Ok(pointer) = pointers.binary_search(&PointerParameter { index, offset })
+            && let Some(pointer) = pointer_behind(facts, pointers, id)
         {
             let counts = form.terms.iter().filter(|&&(term, _)| term != root && values[term].bits == 64);
             found.extend(counts.filter_map(|(term, scale)| Some((pointer, *input_of.get(term)?, *scale))));
