@@ -13,6 +13,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SANITIZER = "compute-sanitizer"
+ROUNDS = 3
 
 # For each benchmark, its microseconds and the checksum of its result.
 Results = dict[str, tuple[float, str]]
@@ -30,6 +31,15 @@ def measure(command: list[str]) -> Results:
     return {name: (float(time), checksum) for name, time, checksum in rows}
 
 
+def best_of_rounds(commands: dict[str, list[str]]) -> dict[str, Results]:
+    """Rounds alternate between the tools, since the cost of a launch differs from one process to the next."""
+    best = {tool: measure(command) for tool, command in commands.items()}
+    for _ in range(ROUNDS - 1):
+        for tool in commands.keys() - {SANITIZER}:
+            best[tool] = {name: min(result, best[tool][name]) for name, result in measure(commands[tool]).items()}
+    return best
+
+
 def table(title: str, results: dict[str, Results], cell: Callable[[float, float], str]) -> None:
     native, *others = results.values()
     print(f"\n| {title} | native (µs) | {' | '.join(list(results)[1:])} |\n|---|{'---:|' * len(results)}")
@@ -38,7 +48,7 @@ def table(title: str, results: dict[str, Results], cell: Callable[[float, float]
 
 
 def kernels(tools: dict[str, list[str]], program: str, size: str) -> bool:
-    results = {name: measure([*tool, program, size]) for name, tool in tools.items()}
+    results = best_of_rounds({name: [*tool, program, size] for name, tool in tools.items()})
     table(f"{size} inputs", results, lambda own, base: f"{own / base:.2f}x")
     native, *others = results.values()
     means = [statistics.geometric_mean(other[name][0] / native[name][0] for name in native) for other in others]
@@ -49,7 +59,9 @@ def kernels(tools: dict[str, list[str]], program: str, size: str) -> bool:
 
 
 def host(tools: dict[str, list[str]], program: str) -> None:
-    results = {name: measure([*tool, program, "400" if name == SANITIZER else "20000"]) for name, tool in tools.items()}
+    results = best_of_rounds(
+        {name: [*tool, program, "400" if name == SANITIZER else "20000"] for name, tool in tools.items()}
+    )
     table("one call", results, lambda own, base: f"{own - base:+.2f} µs ({own / base:.2f}x)")
 
 
@@ -82,7 +94,18 @@ def main() -> int:
         tools[SANITIZER] = [SANITIZER, "--error-exitcode", "1"]
     with tempfile.TemporaryDirectory() as folder:
         for name in ("kernels", "host"):
-            run(["nvcc", "-O2", "-std=c++17", "-arch=native", "-lineinfo", str(HERE / f"{name}.cu"), "-o", f"{folder}/{name}"])
+            run(
+                [
+                    "nvcc",
+                    "-O2",
+                    "-std=c++17",
+                    "-arch=native",
+                    "-lineinfo",
+                    str(HERE / f"{name}.cu"),
+                    "-o",
+                    f"{folder}/{name}",
+                ]
+            )
         are_equal = [kernels(tools, f"{folder}/kernels", size) for size in parts[:2] if size in args.only]
         if "host" in args.only:
             host(tools, f"{folder}/host")

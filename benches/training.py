@@ -35,7 +35,9 @@ def main() -> None:
     loss, _ = train(4)
     step = min(train(args.steps)[1] for _ in range(7))
     free, total = torch.cuda.mem_get_info()
-    print(f"{args.mode}: first step {first:.2f} s, step {1000 * step:.3f} ms, loss {loss:.6f}, {(total - free) >> 20} MiB")
+    print(
+        f"{args.mode}: first step {first:.2f} s, step {1000 * step:.3f} ms, loss {loss:.6f}, {(total - free) >> 20} MiB"
+    )
 
 
 if __name__ == "__main__":

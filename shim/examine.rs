@@ -6,7 +6,8 @@ use super::driver;
 use super::ffi::{Ptr, Status};
 use crate::doctor::{Gpu, Verdict, known_answer};
 
-const WORDS: u32 = 16 << 20;
+/// Few enough for a grid of 65,535 blocks, which is all that old cards allow.
+const WORDS: u32 = 15 << 20;
 const BYTES: usize = 4 * WORDS as usize;
 /// Complementary, so that every bit is tried both ways.
 const SEEDS: [u32; 2] = [0x5555_5555, 0xAAAA_AAAA];

@@ -62,7 +62,7 @@ fn proved(
 /// `CUGUARD_TEST_SEEDS=20000` makes this a longer search.
 #[test]
 fn no_proof_contradicts_brute_force() {
-    let seeds = std::env::var("CUGUARD_TEST_SEEDS").map_or(300, |count| count.parse().unwrap());
+    let seeds = support::seeds(300);
     let (mut attempts, mut successes) = (0, 0);
     for (batch, first) in (0..seeds).step_by(100).enumerate() {
         let all: Vec<_> = (first..first + 100).map(|seed| Generated::new(seed, &[Route::Argument])).collect();

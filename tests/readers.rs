@@ -70,7 +70,7 @@ fn digest(bytes: &[u8]) -> bool {
 }
 
 fn fuzz(sample: &[u8], damage: impl Fn(&mut Vec<u8>, &mut fastrand::Rng)) {
-    let seeds = std::env::var("CUGUARD_TEST_SEEDS").map_or(600, |count| count.parse().unwrap());
+    let seeds = support::seeds(600);
     let survives = |&seed: &u64| {
         let (mut bytes, mut rng) = (sample.to_vec(), fastrand::Rng::with_seed(seed));
         (0..rng.usize(1..4)).for_each(|_| damage(&mut bytes, &mut rng));

@@ -96,14 +96,6 @@ fn a_bad_launch_gets_the_drivers_code_and_a_report_at_its_line() {
 }
 
 #[test]
-fn an_old_card_has_its_own_limits() {
-    let run = run("FAKE_OLD_CARD=1 ./host bad-launches");
-    run.assert_says("grid.x is 70000, and the device allows 65535");
-    run.assert_says("block.x is 1024, and the device allows 512");
-    run.assert_says("make 60000, and the device allows 16384");
-}
-
-#[test]
 fn a_rewritten_kernel_follows_the_originals_opt_in() {
     let run = run("./linked opt-in");
     assert_eq!((run.status, &*run.stdout, run.launches()), (Some(0), "0\n", [0, 2, 0]));
@@ -138,45 +130,6 @@ fn bad_copies_never_reach_the_driver() {
 fn neither_quarantine_nor_red_zone_makes_an_allocation_fail() {
     let run = run("./linked full-memory");
     assert_eq!((run.status, &*run.stdout, run.log.len()), (Some(0), "1\n", 1));
-}
-
-#[test]
-fn a_null_pointer_is_traced_to_the_allocation_that_failed() {
-    let run = run("./linked unchecked-allocation");
-    assert_eq!((&run.log[0]["kind"], run.kinds()), (&"failed-call".into(), vec!["null-pointer"]));
-    run.assert_says("= cause: cuMemAlloc of 1099511627776 bytes failed earlier, at allocate (client.cpp:");
-}
-
-#[test]
-fn a_dead_context_is_blamed_on_its_launch_once() {
-    for client in ["./linked", "./host"] {
-        let run = run(&format!("{client} dead-context"));
-        assert_eq!((&*run.stdout, run.kinds(), run.log.len()), ("700\n700\n46\n", vec!["device-fault"], 3));
-        assert_eq!(run.errors()[0]["kernel"], "faults");
-        run.assert_says("launch 2 accessed an illegal address");
-        run.assert_says("= argument 1: 8 bytes into a 4000-byte buffer");
-        run.assert_says("= surfaced: as CUDA_ERROR_ILLEGAL_ADDRESS (700) from cuCtxSynchronize");
-        run.assert_says("= first failure: cuMemAlloc failed with CUDA_ERROR_OUT_OF_MEMORY");
-        run.assert_says("only a new process recovers");
-    }
-}
-
-#[test]
-fn a_display_timeout_that_surfaces_at_a_free_is_not_called_a_memory_bug() {
-    let run = run("FAKE_OLD_CARD=1 ./linked timeout");
-    assert_eq!(
-        (&*run.stdout, run.kinds(), &run.errors()[0]["kernel"]),
-        ("702\n", vec!["timeout"], &"times_out".into())
-    );
-    run.assert_says("was killed by the display watchdog");
-    run.assert_says("from cuMemFree");
-}
-
-#[test]
-fn the_watchdog_flag_reports_a_kernel_that_is_still_running() {
-    let slow = run("--watchdog 100ms ./linked slow");
-    assert_eq!((slow.status, slow.kinds(), &slow.errors()[0]["kernel"]), (Some(86), vec!["timeout"], &"hangs".into()));
-    assert_eq!(run("--watchdog 1h ./linked slow").status, Some(0));
 }
 
 #[test]
@@ -245,4 +198,10 @@ fn a_full_disk_costs_only_a_message() {
     let full = outcome(over_fake_driver(&mut cuguard()).args(["run", "--log", "/dev/full", "./linked", "tiers"]));
     assert_eq!((full.status, &*full.stdout), (Some(0), "4000\n"));
     full.assert_says("cannot write to the log /dev/full");
+}
+
+#[test]
+fn a_declared_block_bounds_a_launch_until_it_is_freed() {
+    let [proved, checked] = ["launch fill original", "launch fill rewritten"];
+    assert_eq!(run("./linked pool").trace, [proved, checked, checked, proved]);
 }

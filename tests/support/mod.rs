@@ -100,6 +100,11 @@ impl Outcome {
     }
 }
 
+/// How many cases a seeded test tries.
+pub fn seeds(usual: u64) -> u64 {
+    std::env::var("CUGUARD_TEST_SEEDS").map_or(usual, |count| count.parse().unwrap())
+}
+
 /// The number of the first line that holds `text`.
 pub fn line_of(file: &Path, text: &str) -> u64 {
     std::fs::read_to_string(file).unwrap().lines().position(|line| line.contains(text)).unwrap() as u64 + 1

@@ -1,0 +1,72 @@
+//! The flags for CI, and compute-sanitizer's command line, over the fake driver.
+
+mod support;
+
+use support::fake::{over_fake_driver, run};
+use support::{Outcome, cuguard, outcome};
+
+fn as_sanitizer(line: &str) -> Outcome {
+    outcome(over_fake_driver(&mut cuguard()).args(line.split(' ')))
+}
+
+#[test]
+fn too_little_coverage_fails_the_run() {
+    assert_eq!(run("--min-coverage 75 ./linked tiers").status, Some(0));
+    let short = run("--min-coverage 76 ./linked tiers");
+    assert_eq!(short.status, Some(86));
+    short.assert_says("75.0% of the launches were proved or checked, and 76% are required");
+}
+
+#[test]
+fn a_suppression_hides_only_what_matches_all_its_keys() {
+    assert_eq!(run("CUGUARD_SUPPRESS=kind=invalid-free ./linked frees").kinds(), ["double-free"]);
+    let hidden = run("CUGUARD_SUPPRESS=kernel=strays,file=kernels.cu ./linked bad-access");
+    assert_eq!((hidden.status, &*hidden.stdout), (Some(0), "before\nafter\n"));
+    assert_eq!(run("CUGUARD_SUPPRESS=kernel=strays,file=other.cu ./linked bad-access").status, Some(86));
+}
+
+#[test]
+fn filtered_launches_run_unchanged_and_count_as_watched() {
+    assert_eq!(run("--kernel scatter ./linked tiers").launches(), [0, 1, 3]);
+    assert_eq!(run("--exclude-kernel scatter ./linked tiers").launches(), [1, 1, 2]);
+    assert_eq!(run("--launch-skip 1 --launch-count 1 ./linked tiers").launches(), [0, 1, 3]);
+}
+
+#[test]
+fn the_print_limit_leaves_the_log_whole() {
+    let run = run("--print-limit 1 ./linked frees");
+    assert_eq!((run.stderr.matches("error[").count(), run.errors().len()), (1, 3));
+}
+
+#[test]
+fn many_processes_share_one_log_and_one_summary() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let script = "for rank in 1 2 3 4; do ./linked frees & done; wait";
+    let mut command = cuguard();
+    over_fake_driver(&mut command).args(["run", "--log"]).arg(log.path()).args(["sh", "-c", script]);
+    let run = outcome(&mut command).with_log(log.path());
+    assert_eq!((run.status, run.errors().len()), (Some(86), 12));
+    run.assert_says("cuguard: 12 errors");
+}
+
+#[test]
+fn a_compute_sanitizer_line_keeps_its_meaning() {
+    let plain = as_sanitizer("--tool memcheck ./linked bad-access");
+    assert_eq!((plain.status, &*plain.stdout), (Some(0), "before\nafter\n"));
+    plain.assert_says("error[out-of-bounds]");
+    assert_eq!(as_sanitizer("--error-exitcode 9 --leak-check full ./linked tiers").status, Some(9));
+    assert_eq!(as_sanitizer("--error-exitcode=9 --kernel-name kns=fill ./linked bad-access").status, Some(0));
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    assert_eq!(as_sanitizer(&format!("--log-file {} ./linked frees", file.path().display())).stderr, "");
+    assert!(std::fs::read_to_string(file).unwrap().contains("cuguard: 3 errors"));
+}
+
+#[test]
+fn a_tool_or_flag_that_is_lacking_is_refused_by_name() {
+    for (line, name) in [("--tool racecheck", "racecheck"), ("--track-unused-memory yes", "--track-unused-memory")] {
+        let refused = as_sanitizer(&format!("{line} ./linked tiers"));
+        assert_eq!((refused.status, &*refused.stdout), (Some(125), ""));
+        refused.assert_says(name);
+    }
+}
