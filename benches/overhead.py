@@ -108,7 +108,8 @@ def main() -> int:
             )
         are_equal = [kernels(tools, f"{folder}/kernels", size) for size in parts[:2] if size in args.only]
         if "host" in args.only:
-            host(tools, f"{folder}/host")
+            # A time limit has every launch marked, as those of kernels with no PTX always are.
+            host({**tools, "cuguard, marked": [args.cuguard, "run", "--watchdog", "1h", "--"]}, f"{folder}/host")
         if "start-up" in args.only:
             start_up({name: tools[name] for name in ("native", "cuguard")}, f"{folder}/host", Path(folder))
     return not all(are_equal)

@@ -43,16 +43,34 @@ fn expect(holds: bool, what: impl std::fmt::Display, outcome: &Outcome) -> Resul
     holds.then_some(()).ok_or_else(|| format!("{what} (status {:?})\n{}", outcome.status, outcome.stderr))
 }
 
-/// fixtures/cases/README.md describes a case's header.
-fn check_case(path: &Path, is_fixed: bool) -> Result<(), String> {
-    let (text, folder) = (std::fs::read_to_string(path).unwrap(), tempfile::tempdir().unwrap());
-    let header = |key: &str| {
-        text.lines().find_map(|line| line.strip_prefix("// ")?.strip_prefix(key)).unwrap_or_default().trim()
-    };
-    let (kind, kernel) = header("expect:").split_once(" in ").unwrap_or((header("expect:"), ""));
-    if kind == "clean" && !is_fixed {
-        return Ok(());
-    }
+/// A value from a case's header, which fixtures/cases/README.md describes.
+fn header<'t>(text: &'t str, key: &str) -> &'t str {
+    text.lines().find_map(|line| line.trim_start_matches(['/', '#', ' ']).strip_prefix(key)).unwrap_or_default().trim()
+}
+
+/// Whether the first error has the kind, the kernel and the line that the case expects.
+fn is_caught(path: &Path, text: &str, outcome: &Outcome) -> bool {
+    let (kind, kernel) = header(text, "expect:").split_once(" in ").unwrap_or((header(text, "expect:"), ""));
+    outcome.errors().first().is_some_and(|first| {
+        let is_placed = !text.contains("<- here") || first["line"] == line_of(path, "<- here");
+        let is_named = first["kernel"].as_str().unwrap_or_default().contains(kernel);
+        outcome.status == Some(86) && first["kind"] == kind && is_named && is_placed
+    })
+}
+
+/// Each case whose name has this ending, with its bug if it has one, and fixed.
+fn cases(ending: &str) -> Vec<(PathBuf, String, bool)> {
+    let listing = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    let paths =
+        listing(fixture("cases")).flat_map(listing).filter(|path| path.extension().is_some_and(|own| own == ending));
+    let forms = paths.flat_map(|path| {
+        [false, true].map(|is_fixed| (path.clone(), std::fs::read_to_string(&path).unwrap(), is_fixed))
+    });
+    forms.filter(|(_, text, is_fixed)| *is_fixed || header(text, "expect:") != "clean").collect()
+}
+
+fn check_case(path: &Path, text: &str, is_fixed: bool) -> Result<(), String> {
+    let (folder, header) = (tempfile::tempdir().unwrap(), |key| header(text, key));
     let (own, program) = (header("nvcc:"), folder.path().join("case"));
     let target = [("-gencode", ""), ("-G", "-arch=sm_90"), ("", "-arch=sm_90 -lineinfo")]
         .into_iter()
@@ -66,31 +84,27 @@ fn check_case(path: &Path, is_fixed: bool) -> Result<(), String> {
     ["", "--no-proofs --keep-going"].into_iter().try_for_each(|flags| {
         let outcome = run(&format!("{flags} {}", header("cuguard:")), &program, "");
         let name = format!("{} {flags} (fixed: {is_fixed})", path.display());
-        let Some(&first) = outcome.errors().first().filter(|_| !is_fixed) else {
-            let is_watched_by_design = text.contains("virtual")
-                || own.contains("-lcublas")
-                || (own.contains("-gencode") && !own.contains("-lineinfo"));
-            return expect(
-                is_fixed && outcome.status == Some(0) && (outcome.launches()[2] == 0 || is_watched_by_design),
-                name,
-                &outcome,
-            );
-        };
-        let is_placed = !text.contains("<- here") || first["line"] == line_of(path, "<- here");
-        let is_named = first["kernel"].as_str().unwrap_or_default().contains(kernel);
-        expect(outcome.status == Some(86) && first["kind"] == kind && is_named && is_placed, name, &outcome)
+        let is_watched_by_design = text.contains("virtual")
+            || own.contains("-lcublas")
+            || (own.contains("-gencode") && !own.contains("-lineinfo"));
+        let is_silent = || outcome.status == Some(0) && (outcome.launches()[2] == 0 || is_watched_by_design);
+        expect(if is_fixed { is_silent() } else { is_caught(path, text, &outcome) }, name, &outcome)
     })
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn each_bug_is_caught_and_each_correct_program_is_silent() {
-    let listing = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
-    let cases = listing(fixture("cases"))
-        .flat_map(listing)
-        .filter(|path| path.extension().is_some_and(|ending| ending == "cu"));
-    for_all(cases.flat_map(|path| [(path.clone(), false), (path, true)]).collect(), |(path, is_fixed)| {
-        check_case(&path, is_fixed)
+    for_all(cases("cu"), |(path, text, is_fixed)| check_case(&path, &text, is_fixed));
+}
+
+#[test]
+#[ignore = "needs a GPU, with PyTorch, Triton, CuPy, Numba and JAX"]
+fn python_bugs_are_caught_and_correct_scripts_are_silent() {
+    for_all(cases("py"), |(path, text, is_fixed)| {
+        let outcome = run("python3", &path, if is_fixed { "fixed" } else { "" });
+        let holds = if is_fixed { outcome.status == Some(0) } else { is_caught(&path, &text, &outcome) };
+        expect(holds, format!("{} (fixed: {is_fixed})", path.display()), &outcome)
     });
 }
 
