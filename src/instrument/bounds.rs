@@ -12,6 +12,7 @@ use crate::analysis::origin::Window;
 use crate::analysis::value::{Value, ValueId};
 use crate::analysis::{Call, PointerParameter};
 use crate::program::{Register, SymbolKind};
+use crate::ptx::Space;
 
 /// `low..high` in the same window as the pointer, 64 bits wide, and a [`Leeway`].
 #[derive(Clone, Copy, Debug)]
@@ -148,7 +149,7 @@ impl Emitter<'_, '_> {
     /// Bounds for an address of unknown origin: the block's shared memory, or the buffer that it lies in.
     pub(super) fn limits_around(&mut self, id: ValueId, address: Temp, window: Window) -> Limits {
         if window != Window::Shared {
-            return self.look_up(id, address);
+            return self.look_up(id, address, None);
         }
         let wide = if address.bits() == 64 { address } else { self.out.compute(64, "cvt.u64.u32", address) };
         // The bits above say which block of the cluster.
@@ -159,8 +160,19 @@ impl Emitter<'_, '_> {
         self.exactly(low, size)
     }
 
-    /// Finds a pointer's buffer: the one found last time round the loop, one that starts there, or by a search.
-    fn look_up(&mut self, id: ValueId, pointer: Temp) -> Limits {
+    /// If the pointer is a link in a chain in global memory, the bounds of the node that it was loaded from.
+    fn limits_of_holder(&mut self, id: ValueId) -> Option<Limits> {
+        let Value::Opaque { line, .. } = self.values[id].value else { return None };
+        let access =
+            self.facts.ssa.accesses[self.accesses_at(line)].first().filter(|access| access.space == Space::Global)?;
+        let root = self.facts.origins.of(access.address, Window::Flat)?.root;
+        let is_chained = matches!(self.values[root].value, Value::Opaque { .. } | Value::Phi(_));
+        (is_chained && self.roots.contains(&root) && !super::uses_heap(self.unit.program)).then(|| self.limits(root))
+    }
+
+    /// Finds a pointer's buffer: the one found last time round the loop, the `likely` one, one that starts there, or
+    /// by a search.
+    fn look_up(&mut self, id: ValueId, pointer: Temp, likely: Option<Limits>) -> Limits {
         let (limits, done) = (self.held(Holder::Root(id)), self.out.new_label("found"));
         let Limits { low, high, leeway, .. } = limits;
         // A heap block can be freed, and another made in its place, while the kernel runs.
@@ -168,6 +180,14 @@ impl Emitter<'_, '_> {
             self.remembered.insert(id);
             let above = self.out.compute(1, "setp.ge.u64", format_args!("{pointer}, {low}"));
             let inside = self.out.compute(1, "setp.lt.and.u64", format_args!("{pointer}, {high}, {above}"));
+            put!(self.out, "@{inside} bra {done};");
+        }
+        if let Some(likely) = likely {
+            let biased = Leeway::LiveBuffers as u32;
+            let is_tracked = self.out.compute(1, "setp.le.u32", format_args!("{}, {biased}", likely.leeway));
+            let above = self.out.compute(1, "setp.gt.and.u64", format_args!("{pointer}, {}, {is_tracked}", likely.low));
+            let inside = self.out.compute(1, "setp.lt.and.u64", format_args!("{pointer}, {}, {above}", likely.high));
+            self.assign(limits, [&likely.low, &likely.high, &biased]);
             put!(self.out, "@{inside} bra {done};");
         }
         let ([hash, shift], [slot, table]) =
@@ -233,7 +253,7 @@ impl Emitter<'_, '_> {
             let Some(n) = self.pointer_position(root) else { continue };
             let pointer = self.value(root);
             if self.index == 0 {
-                self.look_up(root, pointer);
+                self.look_up(root, pointer, None);
                 continue;
             }
             let (limits, done) = (self.held(Holder::Root(root)), self.out.new_label("passed"));
@@ -302,8 +322,8 @@ impl Emitter<'_, '_> {
     /// After a write: finds a loaded pointer's bounds, and sends a merged one's along with it.
     pub(super) fn follow_write(&mut self, line: usize, register: Register, value: ValueId) {
         if self.is_looked_up(value, line) {
-            let pointer = self.value(value);
-            self.look_up(value, pointer);
+            let (pointer, likely) = (self.value(value), self.limits_of_holder(value));
+            self.look_up(value, pointer, likely);
         }
         if self.merging.contains(&register)
             && self.facts.origins.root(value).is_none_or(|root| self.roots.contains(&root))
