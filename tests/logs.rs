@@ -48,6 +48,11 @@ fn a_log_as_people_save_it_reads_like_a_clean_one() {
 }
 
 #[test]
+fn an_empty_log_is_not_a_clean_verdict() {
+    assert!(report("text", &[""]).stdout.contains("nothing was checked"));
+}
+
+#[test]
 fn anything_else_is_refused_with_its_file_and_line() {
     for (text, message) in [
         (sample().replacen('\n', "\nnot json\n", 1), "0.jsonl:2: not a JSON object"),

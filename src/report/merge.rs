@@ -32,6 +32,11 @@ impl Report {
         lines.sort_by_key(|line| line.time);
         let (mut report, mut positions, mut unsummarised) =
             (Self::default(), HashMap::new(), BTreeMap::<u32, Counts>::new());
+        if lines.is_empty() {
+            report
+                .unchecked
+                .insert(Unchecked { kernel: None, reason: "nothing was checked: no process logged".into() });
+        }
         for Line { pid, record, .. } in lines {
             match record {
                 Record::Summary(summary) => {
