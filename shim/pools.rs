@@ -76,6 +76,9 @@ extern "C-unwind" fn allocate(result: usize, this: usize, size: u64, d: usize, e
 /// PyTorch only reports a block's rounded size; the tensor's own is the argument of its allocator's `allocate`.
 pub fn watch_torch_requests() {
     static WATCHED: Once = Once::new();
+    if WATCHED.is_completed() {
+        return;
+    }
     let Some(allocator) = interpose::symbol_in(c"libc10_cuda.so", TORCH_ALLOCATOR) else { return };
     // SAFETY: the symbol is a pointer to a C++ object with virtual functions, whose first word is its table.
     WATCHED.call_once(|| unsafe {

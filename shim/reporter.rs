@@ -111,9 +111,13 @@ impl Reporter {
         self.words[counter as usize].fetch_add(more, Relaxed);
     }
 
-    pub fn count_launch(&self, kernel: &TierCounts, tier: Counter) {
-        self.count(tier, 1);
-        kernel.iter().zip(TIERS).filter(|(_, own)| *own == tier).for_each(|(count, _)| _ = count.fetch_add(1, Relaxed));
+    pub fn count_launches(&self, kernel: &TierCounts, tier: Counter, more: u64) {
+        self.count(tier, more);
+        kernel
+            .iter()
+            .zip(TIERS)
+            .filter(|(_, own)| *own == tier)
+            .for_each(|(count, _)| _ = count.fetch_add(more, Relaxed));
     }
 
     pub fn tier_counts(&self, kernel: &str) -> Arc<TierCounts> {

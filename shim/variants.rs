@@ -156,8 +156,10 @@ impl Variant {
                 .map(|module| (module, rewritten))
                 .map_err(WhyWatched::Refused)
         };
-        let (module, rewritten) =
-            compile(policy).or_else(|_| compile(Policy { has_tailored_calls: false, ..policy }))?;
+        let (module, rewritten) = match compile(policy) {
+            Err(WhyWatched::Refused(_)) => compile(Policy { has_tailored_calls: false, ..policy }),
+            outcome => outcome,
+        }?;
         let (device, variables) =
             (context.device(session).map_err(refused)?, shared_variables(need, &rewritten.variables)?);
         let function = driver::function(module, &kernel.name).map_err(refused)?;

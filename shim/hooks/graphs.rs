@@ -23,14 +23,23 @@ use crate::tally::Counter;
 /// Such an executable would have to be uploaded again after each change.
 const DEVICE_LAUNCH_FLAG: u64 = 4;
 
+/// The nodes of one kernel that are in one tier.
+struct Share {
+    counts: Arc<TierCounts>,
+    tier: Counter,
+    nodes: u64,
+}
+
 #[derive(Default)]
 struct Executable {
     graph: Handle,
     nodes: Vec<Node>,
     /// The buffers' epoch and the stream for which the nodes were last decided.
     decided_for: Option<(u64, Handle)>,
-    /// Each kernel node's counts and tier.
-    tiers: Vec<(Arc<TierCounts>, Counter)>,
+    /// How many kernel nodes are enabled.
+    kernels: usize,
+    /// Those nodes by the address of their kernel's counts and by tier, so that a launch need not visit each.
+    tiers: FxHashMap<(usize, u8), Share>,
     /// The first kernel that could kill the context, to stand for the graph.
     suspect: Option<Record>,
     has_bad_copy: bool,
@@ -175,16 +184,19 @@ impl Executable {
     fn decide(&mut self, session: &'static Session, call: &Call, executable: Handle, stream: Handle) {
         let event = call.event();
         let occasion = Occasion { session, executable, stream, event: &event, first_number: &self.first_number };
-        (self.tiers, self.suspect, self.has_bad_copy) = (Vec::new(), None, false);
+        (self.kernels, self.tiers, self.suspect, self.has_bad_copy) = Default::default();
         for node in self.nodes.iter_mut().filter(|node| node.is_enabled) {
             match &mut node.work {
                 Work::Kernel(kernel) => {
-                    let (position, cell) = (self.tiers.len() + 1, std::cell::RefCell::new(kernel));
+                    self.kernels += 1;
+                    let (position, cell) = (self.kernels, std::cell::RefCell::new(kernel));
                     with_thread_state(|state| {
                         cell.borrow_mut().decide(&occasion, node.handle, position, &mut state.shared)
                     });
                     let kernel = cell.into_inner();
-                    self.tiers.push((Arc::clone(&kernel.memo.loaded.launches), kernel.tier));
+                    let (counts, tier) = (&kernel.memo.loaded.launches, kernel.tier);
+                    let share = self.tiers.entry((Arc::as_ptr(counts).addr(), tier as u8));
+                    share.or_insert_with(|| Share { counts: Arc::clone(counts), tier, nodes: 0 }).nodes += 1;
                     if kernel.may_fault || kernel.tier == Counter::Watched || session.times_launches(kernel.context) {
                         self.suspect.get_or_insert_with(|| kernel.record(&event, position));
                     }
@@ -216,11 +228,13 @@ pub fn launch(
         call.mark_explained();
         return Status::INVALID_VALUE;
     }
-    let first = session.history.number(executable.tiers.len() as u64);
+    let first = session.history.number(executable.kernels as u64);
     executable.first_number.store(first, Relaxed);
     let status = real();
     if status.is_ok() {
-        executable.tiers.iter().for_each(|(counts, tier)| session.reporter.count_launch(counts, *tier));
+        for Share { counts, tier, nodes } in executable.tiers.values() {
+            session.reporter.count_launches(counts, *tier, *nodes);
+        }
         if let Some(suspect) = &executable.suspect
             && let Some(device) = session.context().and_then(|context| context.device(session).ok())
         {

@@ -75,7 +75,7 @@ pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Su
         let is_captured = session.is_capturing(request.stream);
         let dispatch =
             Dispatch { session, context, request, submit, number: session.history.number((!is_captured).into()) };
-        if is_captured {
+        if is_captured && !session.buffers.read().blocks.is_empty() {
             note_captured_blocks(session, memo, request);
         }
         // The driver refuses an invalid launch itself, with its own code and side effects.
@@ -89,7 +89,7 @@ pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Su
 
 /// By the time of a replay, a pool will have handed the same addresses out as other blocks.
 fn note_captured_blocks(session: &Session, memo: &mut Memo, request: &Request) -> Option<()> {
-    let kernel = memo.kernel(session).ok().filter(|_| !session.buffers.read().blocks.is_empty())?;
+    let kernel = memo.kernel(session).ok()?;
     let arguments = request.arguments.laid_out(&kernel.parameter_offsets)?;
     let pointers = kernel.summary.pointers.iter().map(|(pointer, _)| arguments.read(pointer.index, pointer.offset, 8));
     session
@@ -136,7 +136,7 @@ impl Dispatch<'_> {
             Ok(outcome) => outcome,
             Err(why) => (Counter::Watched, self.watched(&memo.loaded, scratch, &why)),
         };
-        status.is_ok().then(|| self.session.reporter.count_launch(&memo.loaded.launches, tier));
+        self.session.reporter.count_launches(&memo.loaded.launches, tier, status.is_ok().into());
         status
     }
 
