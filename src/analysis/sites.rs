@@ -117,6 +117,12 @@ impl FunctionFacts {
         root
     }
 
+    /// Which of the function's pointer parameters, sorted, `root` is.
+    pub fn position_among(&self, pointers: &[PointerParameter], root: ValueId) -> Option<usize> {
+        let Value::Parameter { index, offset } = self.ssa.values[root].value else { return None };
+        pointers.binary_search(&PointerParameter { index, offset }).ok()
+    }
+
     /// Whether `value` is certainly `root` plus a multiple of `align`.
     pub fn keeps_alignment(&self, value: ValueId, root: ValueId, align: u32) -> bool {
         self.multiple_of(value, root, align.into(), &mut 64) == Some(1)

@@ -8,9 +8,9 @@ use super::abi::{
 use super::emit::Emitter;
 use super::values::move_opcode;
 use super::writer::{Temp, put};
+use crate::analysis::Call;
 use crate::analysis::origin::Window;
 use crate::analysis::value::{Value, ValueId};
-use crate::analysis::{Call, PointerParameter};
 use crate::program::{Register, SymbolKind};
 use crate::ptx::Space;
 
@@ -67,8 +67,7 @@ impl Emitter<'_, '_> {
 
     /// The position among the function's pointer parameters.
     fn pointer_position(&self, root: ValueId) -> Option<usize> {
-        let Value::Parameter { index, offset } = self.values[root].value else { return None };
-        self.unit.analysis.pointer_parameters[self.index].binary_search(&PointerParameter { index, offset }).ok()
+        self.facts.position_among(&self.unit.analysis.pointer_parameters[self.index], root)
     }
 
     pub(super) fn passed_by_host(&self, root: ValueId) -> Option<usize> {

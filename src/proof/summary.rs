@@ -117,17 +117,12 @@ impl Summary {
 fn first_uses(facts: &FunctionFacts, pointers: &[PointerParameter]) -> Vec<Option<usize>> {
     let mut sites = vec![None; pointers.len()];
     for (access, site) in facts.ssa.accesses.iter().zip(facts.first_site..) {
-        if let Some(pointer) = pointer_behind(facts, pointers, access.address) {
+        if let Some(pointer) = facts.origins.root(access.address).and_then(|root| facts.position_among(pointers, root))
+        {
             sites[pointer].get_or_insert(site);
         }
     }
     sites
-}
-
-/// Which of `pointers` a value is derived from.
-fn pointer_behind(facts: &FunctionFacts, pointers: &[PointerParameter], value: ValueId) -> Option<usize> {
-    let Value::Parameter { index, offset } = facts.ssa.values[facts.origins.root(value)?].value else { return None };
-    pointers.binary_search(&PointerParameter { index, offset }).ok()
 }
 
 fn displacements(
@@ -139,7 +134,7 @@ fn displacements(
     let mut found = std::collections::BTreeSet::new();
     for (id, form) in facts.forms.iter().enumerate().filter(|(_, form)| form.terms.len() > 1) {
         if let Some(root) = facts.origins.root(id)
-            && let Some(pointer) = pointer_behind(facts, pointers, id)
+            && let Some(pointer) = facts.position_among(pointers, root)
         {
             let counts = form.terms.iter().filter(|&&(term, _)| term != root && values[term].bits == 64);
             found.extend(counts.filter_map(|(term, scale)| Some((pointer, *input_of.get(term)?, *scale))));

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use super::merge::Report;
 use super::{Launches, text};
-use crate::finding::{Extent, Finding, Severity};
+use crate::finding::{Extent, Finding};
 
 const CONTEXT_LINES: u32 = 2;
 
@@ -30,7 +30,7 @@ fn picture(Extent { offset, size, buffer_size }: Extent) -> String {
 }
 
 fn section(finding: &Finding, page: &mut String) {
-    let severity = if finding.severity == Severity::Error { "error" } else { "warning" };
+    let severity = finding.severity;
     _ = write!(
         page,
         "<section class=\"{severity}\"><h3><span>{severity}[{}]</span> {}</h3>",

@@ -46,10 +46,8 @@ pub fn source_lines(file: &str, wanted: std::ops::RangeInclusive<u32>) -> Vec<(u
 
 pub fn finding(finding: &Finding, colour: bool) -> String {
     let style = |hue: AnsiColor| if colour { hue.on_default().bold() } else { Style::new() };
-    let (severity, head) = match finding.severity {
-        Severity::Error => ("error", style(AnsiColor::Red)),
-        Severity::Warning => ("warning", style(AnsiColor::Yellow)),
-    };
+    let severity = finding.severity;
+    let head = style(if severity == Severity::Error { AnsiColor::Red } else { AnsiColor::Yellow });
     let (margin, number) = (style(AnsiColor::Blue), finding.line.map(|line| line.to_string()).unwrap_or_default());
     let gutter = " ".repeat(number.len().max(2));
     let mut text = format!("{head}{severity}[{}]{head:#}: {}\n", finding.kind, inert(&finding.message));
