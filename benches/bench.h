@@ -8,6 +8,8 @@
 #include <random>
 #include <vector>
 
+#define GID (blockIdx.x * blockDim.x + threadIdx.x)
+
 inline void require(cudaError_t status) {
   if (status == cudaSuccess) return;
   fprintf(stderr, "%s\n", cudaGetErrorString(status));
@@ -41,6 +43,20 @@ inline int *random_ints(size_t n, unsigned below) {
 
 inline unsigned blocks(size_t n, unsigned threads = 256) { return (n + threads - 1) / threads; }
 
+// Row starts for rows of 1 to 31 entries, with the total last.
+inline std::vector<int> ragged_rows(int rows) {
+  std::vector<int> starts(1);
+  for (int row = 0; row < rows; row++) starts.push_back(starts.back() + 1 + generator() % 31);
+  return starts;
+}
+
+// Short kernels finish faster than the host can launch them. Queued behind a delay, they show the device's time alone.
+inline bool is_queued;
+
+__global__ void delay(long long cycles) {
+  for (long long start = clock64(); clock64() - start < cycles;) {}
+}
+
 // Prints the name, the median time of one launch in microseconds, and a checksum of the first launch's result.
 template <class T, class Launch> void measure(const char *name, const T *result, size_t count, Launch launch) {
   launch();
@@ -54,6 +70,7 @@ template <class T, class Launch> void measure(const char *name, const T *result,
   cudaEventCreate(&start), cudaEventCreate(&stop);
   auto sample = [&](int launches) {
     float ms;
+    if (is_queued) delay<<<1, 1>>>(launches * 16000ll);
     cudaEventRecord(start);
     for (int i = 0; i < launches; i++) launch();
     cudaEventRecord(stop);

@@ -1,10 +1,9 @@
-// Kernel time. Run as `kernels large` or `kernels small`.
+// Kernel time. Run as `kernels large`, `kernels small`, or `kernels unqueued`, which is small with the host's time.
 #include <cstring>
 #include <numeric>
 
 #include "bench.h"
-
-#define GID (blockIdx.x * blockDim.x + threadIdx.x)
+#include "irregular.h"
 
 __global__ void triad(float *a, const float *b, const float *c, int n) {
   int i = GID;
@@ -175,15 +174,9 @@ __global__ void resample(float *out, const float *in, const int *start, int n) {
   out[i] = sum;
 }
 
-// Row starts for rows of 1 to 31 entries, with the total last.
-static std::vector<int> ragged_rows(int rows) {
-  std::vector<int> starts(1);
-  for (int row = 0; row < rows; row++) starts.push_back(starts.back() + 1 + generator() % 31);
-  return starts;
-}
-
 int main(int argc, char **argv) {
-  const bool large = argc < 2 || strcmp(argv[1], "small");
+  const bool large = argc < 2 || !strcmp(argv[1], "large");
+  is_queued = large || !strcmp(argv[1], "small");
   const int n = large ? 20'000'003 : 100'003, side = large ? 4099 : 259, inner = large ? 1030 : 130, rows = n / 16;
   const size_t area = (size_t)side * side;
   const dim3 tile(16, 16);
@@ -246,4 +239,5 @@ int main(int argc, char **argv) {
   out = zeros<float>(n), a = random_floats(n), index = upload(positions);
   cudaMemcpyToSymbol(taps, a, sizeof taps, 0, cudaMemcpyDeviceToDevice);
   measure("resample", out, n, [&] { resample<<<blocks(n), 256>>>(out, a, index, n); });
+  measure_irregular(n, side);
 }

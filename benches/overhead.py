@@ -82,7 +82,7 @@ def start_up(tools: dict[str, list[str]], program: str, folder: Path) -> None:
 
 
 def main() -> int:
-    parts = ["large", "small", "host", "start-up"]
+    parts = ["large", "small", "unqueued", "host", "start-up"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cuguard", help="the path of the cuguard command")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -106,7 +106,7 @@ def main() -> int:
                     f"{folder}/{name}",
                 ]
             )
-        are_equal = [kernels(tools, f"{folder}/kernels", size) for size in parts[:2] if size in args.only]
+        are_equal = [kernels(tools, f"{folder}/kernels", size) for size in parts[:3] if size in args.only]
         if "host" in args.only:
             # A time limit has every launch marked, as those of kernels with no PTX always are.
             host({**tools, "cuguard, marked": [args.cuguard, "run", "--watchdog", "1h", "--"]}, f"{folder}/host")
