@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
-#include <random>
 #include <vector>
 
 #define GID (blockIdx.x * blockDim.x + threadIdx.x)
@@ -17,7 +16,13 @@ inline void require(cudaError_t status) {
 }
 
 inline std::vector<void *> owned;
-inline std::mt19937 generator(7);
+
+// The standard library's generators would take most of a benchmark's time.
+inline uint32_t generator() {
+  static uint64_t state = 7;
+  state = state * 6364136223846793005u + 1442695040888963407u;
+  return state >> 32;
+}
 
 template <class T> T *upload(const std::vector<T> &host) {
   T *device;

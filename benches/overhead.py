@@ -47,12 +47,14 @@ def table(title: str, results: dict[str, Results], cell: Callable[[float, float]
         print(f"| {name} | {base:.2f} | {' | '.join(cell(other[name][0], base) for other in others)} |")
 
 
-def kernels(tools: dict[str, list[str]], program: str, size: str) -> bool:
-    results = best_of_rounds({name: [*tool, program, size] for name, tool in tools.items()})
-    table(f"{size} inputs", results, lambda own, base: f"{own / base:.2f}x")
+def ratios(title: str, commands: dict[str, list[str]], has_mean: bool = True) -> bool:
+    """Prints the table, and says whether every result equals the native one."""
+    results = best_of_rounds(commands)
+    table(title, results, lambda own, base: f"{own / base:.2f}x")
     native, *others = results.values()
     means = [statistics.geometric_mean(other[name][0] / native[name][0] for name in native) for other in others]
-    print(f"| **geometric mean** | | {' | '.join(f'**{mean:.2f}x**' for mean in means)} |")
+    if has_mean:
+        print(f"| **geometric mean** | | {' | '.join(f'**{mean:.2f}x**' for mean in means)} |")
     wrong = [(tool, name) for tool, own in results.items() for name in native if own[name][1] != native[name][1]]
     print(f"\nresults that differ from native: {wrong or 'none'}")
     return not wrong
@@ -82,36 +84,36 @@ def start_up(tools: dict[str, list[str]], program: str, folder: Path) -> None:
 
 
 def main() -> int:
-    parts = ["large", "small", "unqueued", "host", "start-up"]
+    sizes, others = ["large", "small", "unqueued"], ["host", "start-up", "triton", "training"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cuguard", help="the path of the cuguard command")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--only", nargs="+", choices=sizes + others, default=sizes + others)
     parser.add_argument("--no-sanitizer", action="store_true", help=f"leave out {SANITIZER}, which is slow")
     args = parser.parse_args()
-    tools = {"native": [], "cuguard": [args.cuguard, "run", "--"]}
-    tools["cuguard --no-proofs"] = [args.cuguard, "run", "--no-proofs", "--"]
-    if not args.no_sanitizer:
-        tools[SANITIZER] = [SANITIZER, "--error-exitcode", "1"]
+    plain = {"native": [], "cuguard": [args.cuguard, "run", "--"]}
+    sanitizer = {} if args.no_sanitizer else {SANITIZER: [SANITIZER, "--report-api-errors", "no"]}
+    tools = {**plain, "cuguard --no-proofs": [args.cuguard, "run", "--no-proofs", "--"], **sanitizer}
+    are_equal = []
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("kernels", "host"):
-            run(
-                [
-                    "nvcc",
-                    "-O2",
-                    "-std=c++17",
-                    "-arch=native",
-                    "-lineinfo",
-                    str(HERE / f"{name}.cu"),
-                    "-o",
-                    f"{folder}/{name}",
-                ]
-            )
-        are_equal = [kernels(tools, f"{folder}/kernels", size) for size in parts[:3] if size in args.only]
+        kernels, calls = (f"{folder}/{name}" for name in ("kernels", "host"))
+        for program in (kernels, calls) if {*args.only} - {"triton", "training"} else ():
+            source = str(HERE / f"{Path(program).name}.cu")
+            run(["nvcc", "-O2", "-std=c++17", "-arch=native", "-lineinfo", source, "-o", program])
+        for size in (size for size in sizes if size in args.only):
+            are_equal.append(ratios(f"{size} inputs", {name: [*tool, kernels, size] for name, tool in tools.items()}))
         if "host" in args.only:
             # A time limit has every launch marked, as those of kernels with no PTX always are.
-            host({**tools, "cuguard, marked": [args.cuguard, "run", "--watchdog", "1h", "--"]}, f"{folder}/host")
+            host({**tools, "cuguard, marked": [args.cuguard, "run", "--watchdog", "1h", "--"]}, calls)
         if "start-up" in args.only:
-            start_up({name: tools[name] for name in ("native", "cuguard")}, f"{folder}/host", Path(folder))
+            start_up(plain, calls, Path(folder))
+    if "triton" in args.only:
+        script = [sys.executable, str(HERE / "triton_kernels.py")]
+        are_equal.append(ratios("Triton", {name: [*tool, *script] for name, tool in {**plain, **sanitizer}.items()}))
+    if "training" in args.only:
+        script = [sys.executable, str(HERE / "training.py")]
+        commands = {name: [*tool, *script] for name, tool in plain.items()}
+        commands |= {name: [*tool, *script, "--rounds", "1"] for name, tool in sanitizer.items()}
+        are_equal.append(ratios("training", commands, has_mean=False))
     return not all(are_equal)
 
 

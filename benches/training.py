@@ -1,24 +1,26 @@
 #!/usr/bin/env python3
-"""Time a small transformer's training step. Run it native and under a checker, and compare what it prints."""
+"""Time a transformer's training step in each mode, and print its microseconds and its loss."""
 
 import argparse
 import time
+from collections.abc import Callable
 
 began = time.perf_counter()
 import torch  # noqa: E402
 
+# Layers, width and tokens in a batch. The small model's step is bound by the host, and the large one's by the GPU.
+MODELS = {"small": (2, 512, 32 * 256), "large": (12, 768, 64 * 256)}
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", choices=["eager", "default", "reduce-overhead"], help="eager, or a torch.compile mode")
-    parser.add_argument("--steps", type=int, default=20)
-    args = parser.parse_args()
+
+def trainer(model_name: str, mode: str) -> Callable[[int], tuple[float, float]]:
+    """A function that trains for some steps, and returns the last loss and the seconds of one step."""
     torch.manual_seed(0)
-    layer = torch.nn.TransformerEncoderLayer(512, 8, 2048, dropout=0.0, batch_first=True)
-    model = torch.nn.TransformerEncoder(layer, 2).cuda()
+    layers, width, tokens = MODELS[model_name]
+    layer = torch.nn.TransformerEncoderLayer(width, width // 64, 4 * width, dropout=0.0, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, layers).cuda()
     optimiser = torch.optim.AdamW(model.parameters(), fused=True)
-    forward = model if args.mode == "eager" else torch.compile(model, mode=args.mode)
-    batch = torch.randn(32, 256, 512, device="cuda")
+    forward = model if mode == "eager" else torch.compile(model, mode=mode)
+    batch = torch.randn(tokens // 256, 256, width, device="cuda")
 
     def train(steps: int) -> tuple[float, float]:
         start = time.perf_counter()
@@ -30,14 +32,24 @@ def main() -> None:
             optimiser.step()
         return loss.item(), (time.perf_counter() - start) / steps
 
-    train(1)
-    first = time.perf_counter() - began
-    loss, _ = train(4)
-    step = min(train(args.steps)[1] for _ in range(7))
-    free, total = torch.cuda.mem_get_info()
-    print(
-        f"{args.mode}: first step {first:.2f} s, step {1000 * step:.3f} ms, loss {loss:.6f}, {(total - free) >> 20} MiB"
-    )
+    return train
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=20, help="the best of this many is printed")
+    rounds, most_memory = parser.parse_args().rounds, 0
+    for model, mode in [("small", "eager"), ("small", "default"), ("small", "reduce-overhead"), ("large", "eager")]:
+        train = trainer(model, mode)
+        loss, _ = train(1)
+        if not most_memory:
+            print("first-step", 1e6 * (time.perf_counter() - began), "-")
+        loss, _ = train(3) if model == "small" else (loss, 0)
+        steps = min(rounds, 10 if model == "small" else 2)
+        print(f"{model}-{mode}", 1e6 * min(train(steps)[1] for _ in range(rounds)), f"{loss:.5f}")
+        free, total = torch.cuda.mem_get_info()
+        most_memory = max(most_memory, total - free)
+    print("peak-MiB", most_memory >> 20, "-")
 
 
 if __name__ == "__main__":

@@ -8,14 +8,17 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::context::Context;
 use super::ffi::Handle;
+use super::session::Session;
 use super::{driver, os};
 use crate::finding::Foreign;
 use crate::instrument::abi::{Bounds, Leeway, Table};
 use crate::launch::BufferView;
-use crate::memory::{Memory, NULL_REACH};
+use crate::memory::{Declaration, Memory, NULL_REACH};
 
 /// The driver maps nothing below this.
 const DEVICE_FLOOR: u64 = 1 << 32;
+
+const MAX_PENDING: usize = 256;
 
 /// With the epoch and the floor that it was made for.
 type LatestTable = ((u64, u64), Arc<Table>);
@@ -23,6 +26,9 @@ type LatestTable = ((u64, u64), Arc<Table>);
 #[derive(Default)]
 pub struct Buffers {
     memory: RwLock<Memory>,
+    /// What pools have said since anything needed to know. One by one, each would find the map out of the CPU's cache.
+    pending: Mutex<Vec<Declaration>>,
+    has_pending: AtomicBool,
     epoch: AtomicU64,
     /// As `epoch`, but pool blocks do not count.
     driver_epoch: AtomicU64,
@@ -33,7 +39,29 @@ pub struct Buffers {
 
 impl Buffers {
     pub fn read(&self) -> RwLockReadGuard<'_, Memory> {
+        self.catch_up();
+        self.read_without_blocks()
+    }
+
+    /// The pools' blocks may be out of date.
+    pub fn read_without_blocks(&self) -> RwLockReadGuard<'_, Memory> {
         self.memory.read()
+    }
+
+    pub fn declare(&self, declaration: Declaration) {
+        let mut pending = self.pending.lock();
+        pending.push(declaration);
+        self.has_pending.store(true, Release);
+        if pending.len() >= MAX_PENDING {
+            drop(pending);
+            self.catch_up();
+        }
+    }
+
+    fn catch_up(&self) {
+        if self.has_pending.load(Acquire) {
+            self.change_blocks(|_| ());
+        }
     }
 
     pub fn change<T>(&self, change: impl FnOnce(&mut Memory) -> T) -> T {
@@ -50,10 +78,16 @@ impl Buffers {
     pub fn change_blocks<T>(&self, change: impl FnOnce(&mut Memory) -> T) -> T {
         let mut memory = self.memory.write();
         self.epoch.fetch_add(1, Release);
+        if self.has_pending.load(Acquire) {
+            let mut pending = self.pending.lock();
+            pending.drain(..).for_each(|declaration| memory.declare(declaration));
+            self.has_pending.store(false, Release);
+        }
         change(&mut memory)
     }
 
     pub fn epoch(&self) -> u64 {
+        self.catch_up();
         self.epoch.load(Acquire)
     }
 
@@ -74,7 +108,7 @@ impl Buffers {
 
 /// The buffers as one context's kernels see them.
 pub struct Seen<'s> {
-    pub buffers: &'s Buffers,
+    pub session: &'s Session,
     pub context: &'s Context,
     /// The kernel, if this is for a graph's node.
     pub replayed: Option<Handle>,
@@ -82,18 +116,18 @@ pub struct Seen<'s> {
 
 impl BufferView for Seen<'_> {
     fn epoch(&self) -> u64 {
-        self.buffers.epoch()
+        self.session.buffers.epoch()
     }
 
     fn tracked(&self, pointer: u64) -> Option<Bounds> {
-        let memory = self.buffers.read();
+        let memory = self.session.buffers.read();
         let captured = self.replayed.and_then(|kernel| memory.blocks.captured(kernel, pointer));
         let whole = memory.bounds(pointer)?;
         Some(captured.filter(|_| !whole.range.is_empty()).map_or(whole, |range| Bounds { range, leeway: Leeway::None }))
     }
 
     fn is_ambiguous(&self, pointer: u64) -> bool {
-        self.buffers.read().is_ambiguous(pointer)
+        self.session.buffers.read().is_ambiguous(pointer)
     }
 
     fn bounds(&self, pointer: u64) -> Bounds {

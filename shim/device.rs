@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -42,6 +42,8 @@ pub struct Lane {
     marked: AtomicU64,
     /// By capacity. Stream order gives each launch its own content.
     tables: Mutex<FxHashMap<usize, TableCopy>>,
+    /// The handle of the latest, and one more than the buffers' epoch that it was made for.
+    latest_table: [AtomicU64; 2],
 }
 
 impl Device {
@@ -63,7 +65,8 @@ impl Device {
         let word = LOG_WORDS + lanes.len();
         lanes.entry((stream, (stream == PER_THREAD_STREAM).then(|| std::thread::current().id()))).or_insert_with(|| {
             let marker = self.log.get(word).map(|marker| (marker, self.log_address + 8 * word as u64));
-            Box::leak(Box::new(Lane { stream, marker, marked: AtomicU64::new(0), tables: Mutex::default() }))
+            let (marked, tables, latest_table) = Default::default();
+            Box::leak(Box::new(Lane { stream, marker, marked, tables, latest_table }))
         })
     }
 
@@ -94,7 +97,12 @@ impl Lane {
 
     /// The handle of a table that will be up to date for whatever is queued next.
     pub fn table(&self, session: &Session, context: &Context) -> driver::Result<u64> {
-        let (mut copies, table) = (self.tables.lock(), session.buffers.table(context));
+        let [handle, made_for] = &self.latest_table;
+        if made_for.load(Acquire) == session.buffers.driver_epoch() + 1 {
+            return Ok(handle.load(Relaxed));
+        }
+        let mut copies = self.tables.lock();
+        let (epoch, table) = (session.buffers.driver_epoch(), session.buffers.table(context));
         let (address, holds) = copies.entry(table.capacity()).or_default();
         if !holds.as_ref().is_some_and(|held| Arc::ptr_eq(held, &table)) {
             let _relaxed = RelaxedCapture::enter();
@@ -106,6 +114,8 @@ impl Lane {
             }
             *holds = Some(Arc::clone(&table));
         }
+        handle.store(table.handle(*address), Relaxed);
+        made_for.store(epoch + 1, Release);
         Ok(table.handle(*address))
     }
 }

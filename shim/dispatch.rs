@@ -1,12 +1,11 @@
 //! What every wrapped call goes through: no panic escapes, and its result and the device's log are looked at.
 
 use std::cell::Cell;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::ffi::{Handle, Status};
 use super::session::Session;
-use super::{interpose, unwind};
+use super::{interpose, stacks};
 use crate::recorder;
 use crate::stack::Event;
 
@@ -30,7 +29,7 @@ impl Call {
     }
 
     pub fn event(&self) -> Event {
-        Event { call: self.name(), stack: unwind::capture() }
+        Event { call: self.name(), stack: stacks::capture() }
     }
 
     /// The stream that this form of the call means by `stream`.
@@ -55,9 +54,9 @@ pub fn run(
     hook: impl FnOnce(&'static Session, &Call) -> Status,
     unhooked: impl FnOnce() -> Status,
 ) -> Status {
-    let Some(session) = Session::get().filter(|session| !session.is_broken()) else { return unhooked() };
+    let Some(session) = Session::get() else { return unhooked() };
     let mut result = None;
-    let outcome = catch_unwind(AssertUnwindSafe(|| {
+    session.guarded(|| {
         let slot = (arguments.is_some() || !call.is_question()).then(|| record(session, &call, arguments));
         let status = *result.insert(hook(session, &call));
         slot.into_iter().for_each(|slot| slot.finish(status.0));
@@ -67,10 +66,7 @@ pub fn run(
         } else if session.zones.is_due() && call.may_have_waited() {
             session.scan_zones(false);
         }
-    }));
-    if outcome.is_err() {
-        session.give_up();
-    }
+    });
     result.unwrap_or_else(unhooked)
 }
 

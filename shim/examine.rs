@@ -16,7 +16,7 @@ const STREAM: usize = 0;
 /// Why no GPU could be examined.
 #[derive(Debug, thiserror::Error)]
 pub enum Absent {
-    #[error("no NVIDIA driver is installed: libcuda.so.1 cannot be loaded")]
+    #[error("no NVIDIA driver is installed: {} cannot be loaded", super::os::DRIVER)]
     Driver,
     #[error("the NVIDIA driver finds no GPU")]
     Gpu,
@@ -25,7 +25,7 @@ pub enum Absent {
 }
 
 pub fn examine() -> Result<Vec<Gpu>, Absent> {
-    super::interpose::load_driver().ok_or(Absent::Driver)?;
+    super::os::load_driver().ok_or(Absent::Driver)?;
     let count = driver::start().map_err(|status| match status.0 {
         100 => Absent::Gpu,
         34 => {

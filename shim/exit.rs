@@ -54,29 +54,24 @@ impl Session {
 
 /// Registered after the CUDA runtime's own exit handler, so it runs while the contexts still exist.
 pub extern "C" fn before_teardown() {
-    let Some(session) = Session::existing().filter(|session| !session.is_broken()) else { return };
-    let settle = std::panic::AssertUnwindSafe(|| {
+    let Some(session) = Session::existing() else { return };
+    session.guarded(|| {
         for context in session.contexts.live() {
             session.settle(context, &Call::new("the program's exit"));
             session.count_bad_accesses(context);
         }
     });
-    if std::panic::catch_unwind(settle).is_err() {
-        session.give_up();
-    }
 }
 
-pub extern "C" fn at_unload() {
-    let Some(session) = Session::existing() else { return };
-    _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+/// The last thing that a process does. Returns the status that must replace the program's own, if any.
+pub fn conclude() -> Option<u8> {
+    let session = Session::existing()?;
+    session.guarded(|| {
         session.poll_device();
         let live = session.buffers.read().live().filter(|_| session.settings.leak_check).cloned().collect();
         report_leaks(session, live);
-    }));
-    if let Some(status) = summarise(session) {
-        os::flush_streams();
-        os::exit_now(status);
-    }
+    });
+    summarise(session)
 }
 
 /// Ends the program after a bad access.
@@ -118,7 +113,7 @@ pub fn report_leaks(session: &Session, live: Vec<Arc<Buffer>>) {
     for buffers in places {
         let allocated = &buffers[0].allocated;
         // NVIDIA's libraries keep workspaces for the life of the process.
-        if !super::hooks::loading::is_vendors(&allocated.stack) {
+        if !super::stacks::is_vendors(&allocated.stack) {
             session.error(("leak", allocated.stack), |narrator| {
                 narrator.leak(allocated, buffers.len() as u64, total(&buffers))
             });

@@ -67,7 +67,7 @@ impl Session {
             Box::leak(Box::new(Watched { context, log, seen: AtomicU64::new(0), next: OnceLock::new() }));
         while self.faults.watched().last().map_or(&self.faults.first, |last| &last.next).set(added).is_err() {}
         STARTED.call_once(|| {
-            os::at_exit(exit::before_teardown);
+            os::watch_exit();
             _ = os::spawn("cuguard-xid", move || super::xids::listen(self));
             let mut watchdog = super::blame::Watchdog::default();
             _ = os::spawn("cuguard", move || {
@@ -131,6 +131,23 @@ impl Session {
             self.stop_unless_told_to_go_on();
         }
         watched.seen.store(latest, Relaxed);
+    }
+
+    /// The device only records a site's first bad access. This makes it record the next one too.
+    pub fn rearm_checks(&self) {
+        let _right = self.faults.reported.lock();
+        for Watched { context, log, .. } in self.faults.watched().filter(|watched| !watched.context.has_ended()) {
+            let (faults, variants) = (abi::take_faults(log), self.faults.variants.lock());
+            let Some(device) = context.existing_device().filter(|_| !faults.is_empty()) else { continue };
+            let hits = faults.iter().filter_map(|fault| {
+                Some(variants.get(fault.module as usize)?.upgrade()?.hits_address + 8 * u64::from(fault.site))
+            });
+            _ = driver::inside(context.handle, || {
+                let mut counts = hits.chain([device.state_address + abi::RECORD_COUNT_AT]);
+                counts.try_for_each(|count| driver::fill(count, 0, 8, device.stream))?;
+                driver::finish_stream(device.stream)
+            });
+        }
     }
 
     /// After the context died: reports the access to untracked memory whose probe killed it, if one did.

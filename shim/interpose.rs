@@ -1,8 +1,8 @@
-//! The ways in besides exported symbols: `dlsym` and `cuGetProcAddress`.
+//! Gives each driver function that a program finds at run time its wrapper.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::CStr;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, OnceLock};
 
 use parking_lot::Mutex;
@@ -11,8 +11,7 @@ use rustc_hash::FxHashMap;
 use super::api::{self, Hook};
 use super::dispatch::{self, Call};
 use super::ffi::{Ptr, Status};
-
-type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+use super::os;
 
 /// A function of the real driver, looked up on first use.
 pub struct RealSymbol {
@@ -26,104 +25,16 @@ impl RealSymbol {
         Self { name, address: AtomicUsize::new(0) }
     }
 
+    fn name(&self) -> &'static CStr {
+        CStr::from_bytes_with_nul(self.name.as_bytes()).unwrap_or_default()
+    }
+
     pub fn address(&self) -> Option<usize> {
         match self.address.load(Relaxed) {
-            0 => {
-                let (driver, name) = (driver()?, CStr::from_bytes_with_nul(self.name.as_bytes()).ok()?);
-                quiet_lookup(Some(driver), name).inspect(|&found| self.address.store(found, Relaxed))
-            }
+            0 => os::driver_symbol(self.name()).inspect(|&found| self.address.store(found, Relaxed)),
             known => Some(known),
         }
     }
-}
-
-/// The driver, if the program has loaded it. The shim never loads it.
-fn driver() -> Option<*mut c_void> {
-    static HANDLE: AtomicUsize = AtomicUsize::new(0);
-    if HANDLE.load(Acquire) == 0 {
-        // SAFETY: with `RTLD_NOLOAD` no code runs. The reference is kept, so that the addresses stay valid.
-        HANDLE.store(
-            unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_LAZY) }.expose_provenance(),
-            Release,
-        );
-    }
-    Some(HANDLE.load(Acquire) as *mut c_void).filter(|handle| !handle.is_null())
-}
-
-/// A symbol of a library that the program has loaded.
-pub fn symbol_in(library: &CStr, name: &CStr) -> Option<usize> {
-    // SAFETY: with `RTLD_NOLOAD` no code runs. The reference is kept, so that the address stays valid.
-    let handle = unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_LAZY) };
-    quiet_lookup(Some(handle).filter(|handle| !handle.is_null()), name)
-}
-
-/// The definition that one of the shim's exports hides.
-pub fn symbol_after(name: &CStr) -> Option<usize> {
-    quiet_lookup(Some(libc::RTLD_NEXT), name)
-}
-
-pub fn is_defined(name: &CStr) -> bool {
-    quiet_lookup(Some(libc::RTLD_DEFAULT), name).is_some()
-}
-
-/// Only for `cuguard doctor`.
-pub fn load_driver() -> Option<()> {
-    // SAFETY: runs the driver's own initialisers, as any CUDA program does.
-    unsafe { libloading::Library::new("libcuda.so.1") }.map(std::mem::forget).ok()
-}
-
-/// A failure must not show up in the program's `dlerror`.
-fn quiet_lookup(handle: Option<*mut c_void>, name: &CStr) -> Option<usize> {
-    // SAFETY: the handle is from `dlopen`, or a pseudo-handle.
-    let (found, _) = unsafe { (handle.map(|handle| real_dlsym()(handle, name.as_ptr())), libc::dlerror()) };
-    found.map(<*mut c_void>::expose_provenance).filter(|&address| address != 0)
-}
-
-extern "C" fn real_dlsym() -> Dlsym {
-    static ADDRESS: AtomicUsize = AtomicUsize::new(0);
-    if ADDRESS.load(Relaxed) == 0 {
-        // SAFETY: both are C strings. Every x86-64 glibc has this version, and `dlvsym` is not hooked.
-        ADDRESS.store(
-            unsafe { libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()) }.expose_provenance(),
-            Relaxed,
-        );
-    }
-    // SAFETY: that is `dlsym`'s signature.
-    unsafe { std::mem::transmute::<usize, Dlsym>(ADDRESS.load(Relaxed)) }
-}
-
-/// Jumps to whichever function should answer, so that the real `dlsym` sees the real caller for `RTLD_NEXT`.
-#[cfg_attr(cuguard_shim, unsafe(no_mangle))]
-#[unsafe(naked)]
-unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
-    std::arch::naked_asm!("push rdi", "push rsi", "push rax", "call {}", "pop rsi", "pop rsi", "pop rdi", "jmp rax", sym choose_dlsym)
-}
-
-unsafe extern "C" fn choose_dlsym(handle: *mut c_void, name: *const c_char) -> Dlsym {
-    // SAFETY: the real `dlsym` reads the same C string.
-    let name = if name.is_null() { &[] } else { unsafe { CStr::from_ptr(name) }.to_bytes() };
-    match name {
-        [b'c', b'u', b'A'..=b'Z', ..] if handle == libc::RTLD_DEFAULT && api::exports(name) && driver().is_none() => {
-            not_found
-        }
-        [b'c', b'u', b'A'..=b'Z', ..] if handle != libc::RTLD_DEFAULT && handle != libc::RTLD_NEXT => driver_dlsym,
-        _ => real_dlsym(),
-    }
-}
-
-/// A program that probes for a driver must not find the shim's exports instead.
-unsafe extern "C" fn not_found(_: *mut c_void, name: *const c_char) -> *mut c_void {
-    // SAFETY: the caller's own name, looked up past this library.
-    std::hint::black_box(unsafe { real_dlsym()(libc::RTLD_NEXT, name) })
-}
-
-unsafe extern "C" fn driver_dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
-    // SAFETY: the caller's own arguments.
-    let (found, text) = unsafe { (real_dlsym()(handle, name), CStr::from_ptr(name).to_string_lossy()) };
-    let Some(driver) = driver().filter(|_| !found.is_null()) else { return found };
-    // SAFETY: as above. The program's `dlerror` must still say that its lookup succeeded.
-    let is_drivers = unsafe { (real_dlsym()(driver, name) == found, libc::dlerror()).0 };
-    if is_drivers { wrap(&text, found.expose_provenance()) as *mut c_void } else { found }
 }
 
 /// Replaces what `cuGetProcAddress` found.
@@ -135,7 +46,7 @@ pub fn wrap_found(name: Ptr<u8>, out: Ptr<usize>, status: Status) -> Status {
 }
 
 /// One name has several versions and stream forms, so the wrapper is chosen by the address that the driver gave.
-fn wrap(name: &str, real: usize) -> usize {
+pub fn wrap(name: &str, real: usize) -> usize {
     static BY_NAME: LazyLock<FxHashMap<&str, Vec<&Hook>>> = LazyLock::new(|| {
         let mut by_name = FxHashMap::<_, Vec<_>>::default();
         api::HOOKS
@@ -146,18 +57,21 @@ fn wrap(name: &str, real: usize) -> usize {
         by_name
     });
     let mut forms = BY_NAME.get(base_name(name)).into_iter().flatten();
-    match forms.find(|hook| hook.real.address() == Some(real)) {
-        Some(hook) => (hook.wrapper)(),
-        // The runtime checks the export tables' integrity, and the others take floating-point arguments.
-        None if ["cuGetExportTable", "cuGetError", "cuParamSetf", "cuTexRef"]
-            .iter()
-            .any(|prefix| name.starts_with(prefix)) =>
-        {
-            real
-        }
-        None => observe(base_name(name), real),
-    }
+    let hook = forms.find(|hook| os::is_driver_symbol(real, hook.real.name()));
+    hook.map(|hook| (hook.wrapper)()).or_else(|| observe(name, real)).unwrap_or(real)
 }
+
+/// The runtime checks the export tables' integrity, and some functions take floating-point arguments. PyTorch asks the
+/// last three a dozen times for each launch, and none of their failures would be reported.
+const LEFT_ALONE: &[&str] = &[
+    "cuGetExportTable",
+    "cuGetError",
+    "cuParamSetf",
+    "cuTexRef",
+    "cuCtxGetCurrent",
+    "cuCtxGetDevice",
+    "cuDevicePrimaryCtxGetState",
+];
 
 pub fn base_name(name: &str) -> &str {
     &name[..name.bytes().position(|byte| byte == b'_').unwrap_or(name.len())]
@@ -193,7 +107,7 @@ macro_rules! define_observer {
 with_any_arguments!(define_observer!());
 
 /// A wrapper that only watches the result, so that every call's failure is seen.
-fn observe(name: &str, real: usize) -> usize {
+pub fn observe(name: &str, real: usize) -> Option<usize> {
     macro_rules! observers {
         ($($index:literal)*) => { observers!(@rows [$($index)*] $($index)*) };
         (@rows $all:tt $($high:literal)*) => { [$(observers!(@row $high $all)),*] };
@@ -202,10 +116,10 @@ fn observe(name: &str, real: usize) -> usize {
     const OBSERVERS: [[*const (); ROW]; ROW] =
         observers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
     static SLOTS: LazyLock<Mutex<FxHashMap<usize, usize>>> = LazyLock::new(Mutex::default);
+    LEFT_ALONE.iter().all(|prefix| !name.starts_with(prefix)).then_some(())?;
     let mut slots = SLOTS.lock();
     let count = slots.len();
     let slot = *slots.entry(real).or_insert(count);
-    let Some(observed) = OBSERVED.get(slot) else { return real };
-    observed.get_or_init(|| (name.into(), real));
-    OBSERVERS[slot / ROW][slot % ROW].expose_provenance()
+    OBSERVED.get(slot)?.get_or_init(|| (base_name(name).into(), real));
+    Some(OBSERVERS[slot / ROW][slot % ROW].expose_provenance())
 }

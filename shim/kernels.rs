@@ -15,6 +15,8 @@ use super::modules::{Named, Source};
 use super::session::Session;
 use super::variants::{Variant, Variants};
 use super::{driver, reporter};
+use crate::analysis::SiteSet;
+use crate::instrument::{Policy, Rewritten};
 use crate::kernel::{Kernel, WhyWatched};
 use crate::launch::{KernelLimits, Plan, Planner};
 use crate::proof::Workspace;
@@ -89,21 +91,20 @@ impl Loaded {
     pub fn kernel(&self, session: &Session) -> Result<&Arc<Kernel>, &WhyWatched> {
         let analyse = || {
             session.settings.wants_kernel(&self.name).then_some(()).ok_or(WhyWatched::Filtered)?;
-            let modules = self
-                .source
-                .as_ref()
-                .ok_or(WhyWatched::UnknownModule)?
-                .modules(self.architectures.0, self.architectures.1)?;
-            // A fault in the analysis of one kernel need not cost the others their checks.
-            let name = &self.name;
-            let analysed = std::panic::catch_unwind(|| Kernel::analyse(modules, name));
-            let kernel = analysed.map_err(|_| WhyWatched::Internal)??;
+            let (source, name) = (self.source.as_ref().ok_or(WhyWatched::UnknownModule)?, &self.name);
+            let kernel = source.derive(session.cache(), self.architectures, name, |ptx| Kernel::analyse(ptx, name))?;
             if !kernel.unchecked_opcodes.is_empty() {
                 session.reporter.gap(Some(&self.name), format!("not checked: {}", kernel.unchecked_opcodes.join(", ")));
             }
             Ok(Arc::new(kernel))
         };
         self.analysed.get_or_init(analyse).as_ref()
+    }
+
+    pub fn rewrite(&self, session: &Session, checked: &SiteSet, policy: Policy) -> Result<Rewritten, WhyWatched> {
+        let kernel = self.kernel(session).map_err(Clone::clone)?;
+        let (source, inputs) = (self.source.as_ref().ok_or(WhyWatched::UnknownModule)?, (&self.name, checked, policy));
+        source.derive(session.cache(), self.architectures, inputs, |ptx| kernel.rewrite(ptx, checked, policy))
     }
 
     /// From the driver, so it is also known with no PTX. Empty before CUDA 12.4.
@@ -169,6 +170,7 @@ pub struct Memo {
     pub limits: KernelLimits,
     pub planner: Planner,
     pub variant: Option<Arc<Variant>>,
+    pub stack: super::stacks::Remembered,
     revision: u64,
 }
 
@@ -200,7 +202,8 @@ pub fn with_thread_state<T>(work: impl Fn(&mut ThreadState) -> T) -> T {
 impl Memo {
     pub fn new(session: &Session, loaded: Arc<Loaded>) -> Option<Self> {
         let revision = session.revision.load(Relaxed);
-        Some(Self { limits: loaded.limits().ok()?, loaded, planner: Planner::default(), variant: None, revision })
+        let (limits, planner, stack) = (loaded.limits().ok()?, Planner::default(), Default::default());
+        Some(Self { loaded, limits, planner, variant: None, stack, revision })
     }
 
     pub fn kernel(&mut self, session: &Session) -> Result<Arc<Kernel>, WhyWatched> {

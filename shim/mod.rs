@@ -1,8 +1,9 @@
-//! The preloaded library. `unsafe` is confined to `api`, `driver`, `ffi`, `interpose`, `os`, `pools` and `unwind`.
+//! The preloaded library. `unsafe` is confined to where it meets the driver, Python, NVRTC and the operating system.
 
 mod api;
 mod blame;
 mod buffers;
+mod checkpoint;
 mod context;
 mod device;
 mod dispatch;
@@ -16,13 +17,17 @@ mod history;
 mod hooks;
 mod interpose;
 mod kernels;
+#[cfg(unix)]
+mod linux;
 mod modules;
+mod nvrtc;
 mod os;
 mod pools;
+mod python;
 mod reporter;
 mod session;
+mod stacks;
 mod symbols;
-mod unwind;
 mod variants;
 mod xids;
 mod zones;

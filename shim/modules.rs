@@ -1,14 +1,19 @@
 //! Which image each module, library and kernel handle came from.
 
 use std::borrow::Cow;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::ffi::Handle;
+use crate::cache::{Cache, Key};
 use crate::image::{Image, Wanted};
 use crate::kernel::WhyWatched;
+use crate::program::Unsupported;
 use crate::ptx::Module;
 
 /// Borrowed from the program's own file where it lies there; the program may free any other copy once it is loaded.
@@ -22,6 +27,7 @@ pub struct Source {
     pub is_library: bool,
     pub parts: Result<Vec<Part>, WhyWatched>,
     parsed: Mutex<FxHashMap<Wanted, Parsed>>,
+    keys: Mutex<FxHashMap<Wanted, Key>>,
 }
 
 #[derive(Clone)]
@@ -46,20 +52,36 @@ pub struct Modules {
 
 impl Source {
     pub fn new(owner: Handle, is_library: bool, parts: Result<Vec<Part>, WhyWatched>) -> Self {
-        Self { owner, is_library, parts, parsed: Mutex::default() }
+        Self { owner, is_library, parts, parsed: Mutex::default(), keys: Mutex::default() }
     }
 
-    /// The PTX that kernels of this `architecture` were compiled from.
-    pub fn modules(&self, architecture: u32, device: u32) -> Result<Arc<[Module]>, WhyWatched> {
-        let wanted = Wanted::Source { architecture, device };
-        let parse = || {
-            let image = Image::parse(self.parts.as_ref().map_err(Clone::clone)?.iter().map(|part| &**part))?;
-            match image.modules(wanted)? {
-                modules if !modules.is_empty() => Ok(modules.into()),
-                _ if image.has_ptx() => Err(WhyWatched::NoPtxFor(architecture)),
-                _ => Err(WhyWatched::NoPtx),
-            }
+    fn image(&self) -> Result<Image<'_>, WhyWatched> {
+        Ok(Image::parse(self.parts.as_ref().map_err(Clone::clone)?.iter().map(|part| &**part))?)
+    }
+
+    /// Makes something of the PTX that kernels of this `architecture` were compiled from, unless the cache has it.
+    /// `inputs` is all else that it depends on.
+    pub fn derive<T: Serialize + DeserializeOwned>(
+        &self,
+        cache: &Cache,
+        (architecture, device): (u32, u32),
+        inputs: impl Hash,
+        make: impl FnOnce(&[Module]) -> Result<T, Unsupported>,
+    ) -> Result<T, WhyWatched> {
+        let (wanted, image) = (Wanted::Source { architecture, device }, self.image()?);
+        let parse = || match image.modules(wanted)? {
+            modules if !modules.is_empty() => Ok(modules.into()),
+            _ if image.has_ptx() => Err(WhyWatched::NoPtxFor(architecture)),
+            _ => Err(WhyWatched::NoPtx),
         };
-        self.parsed.lock().entry(wanted).or_insert_with(parse).clone()
+        let key = *self.keys.lock().entry(wanted).or_insert_with(|| image.key(wanted));
+        let derive = || {
+            cache.get_or_make(Key::of((key, inputs)), || {
+                let modules = self.parsed.lock().entry(wanted).or_insert_with(parse).clone()?;
+                Ok(make(&modules)?)
+            })
+        };
+        // A fault over one kernel need not cost the others their checks.
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(derive)).unwrap_or(Err(WhyWatched::Internal))
     }
 }

@@ -14,7 +14,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::os;
 use crate::filter::Suppression;
-use crate::finding::Finding;
+use crate::finding::{Finding, Severity};
 use crate::recorder;
 use crate::report::{Launches, Summary, Unchecked, log, text};
 use crate::settings::{Settings, for_process};
@@ -41,6 +41,8 @@ pub struct Reporter {
     printed: AtomicU64,
     /// Whether each site that has been met is suppressed.
     sites: Mutex<FxHashMap<u64, bool>>,
+    /// The text of the errors since the last checkpoint.
+    recent_errors: Mutex<String>,
     gaps: Mutex<Vec<Unchecked>>,
     kernels: Mutex<BTreeMap<String, Arc<TierCounts>>>,
 }
@@ -98,6 +100,7 @@ impl Reporter {
             print_limit: settings.print_limit.unwrap_or(u64::MAX),
             printed: AtomicU64::new(0),
             sites: Mutex::default(),
+            recent_errors: Mutex::default(),
             gaps: Mutex::default(),
             kernels: Mutex::default(),
         }
@@ -161,12 +164,20 @@ impl Reporter {
         finding.calls =
             recorder::latest(&Vec::from_iter(self.recorder().iter().map(|word| word.load(Relaxed))), CALLS_LISTED);
         self.log.append(&log::finding_line(&finding));
+        let plain = text::finding(&finding, false);
+        self.recent_errors.lock().push_str(if finding.severity == Severity::Error { &plain } else { "" });
         if self.printed.fetch_add(1, Relaxed) >= self.print_limit {
             self.gap(None, "more findings were not printed, because of the print limit".into());
-        } else if !self.report_file.append(&text::finding(&finding, false)) {
+        } else if !self.report_file.append(&plain) {
             print(&text::finding(&finding, text::wants_colour(&std::io::stderr())));
         }
         false
+    }
+
+    /// Forgets which sites have been met, and returns the errors since that was last done.
+    pub fn start_afresh(&self) -> String {
+        self.sites.lock().clear();
+        std::mem::take(&mut self.recent_errors.lock())
     }
 
     /// Notes for the summary something that is not checked.

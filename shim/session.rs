@@ -14,9 +14,10 @@ use super::hooks::graphs::Graphs;
 use super::modules::Modules;
 use super::reporter::{self, Reporter};
 use super::zones::Zones;
-use super::{os, symbols};
+use super::{os, stacks};
+use crate::cache::Cache;
 use crate::finding::{Finding, Narrator};
-use crate::settings::{FAILURE_STATUS, SUPERVISOR_VARIABLE, Settings};
+use crate::settings::{FAILURE_STATUS, Settings};
 use crate::tally::Counter;
 
 /// A forked child starts a session of its own in the next slot; deeper forks than this run unchecked.
@@ -40,8 +41,7 @@ pub struct Session {
     pub revision: AtomicU64,
     /// How many stream captures are under way.
     pub captures: AtomicUsize,
-    /// Its native stacks are deep, slow to take, and tell a Python programmer little.
-    pub is_python: bool,
+    cache: OnceLock<Cache>,
     /// How many launches the kernel filters have allowed.
     allowed_launches: AtomicU64,
     is_broken: AtomicBool,
@@ -71,7 +71,7 @@ impl Session {
             // The library has its own copy of the standard library, so this is not the program's hook.
             std::panic::set_hook(Box::new(|panic| reporter::say(&format!("internal error: {panic}"))));
         });
-        super::pools::watch_torch_requests();
+        os::watch_pools();
         let settings = Settings::from_environment().unwrap_or_else(|error| {
             reporter::say(&format!(
                 "a CUGUARD_* variable is wrong: {}",
@@ -79,10 +79,8 @@ impl Session {
             ));
             os::exit_now(FAILURE_STATUS)
         });
-        let is_child =
-            || std::env::var(SUPERVISOR_VARIABLE).is_ok_and(|id| id != std::os::unix::process::parent_id().to_string());
-        (!settings.no_children || !is_child()).then(|| Self {
-            is_python: super::interpose::is_defined(c"Py_IsInitialized"),
+        (!settings.no_children || !os::is_descendant()).then(|| Self {
+            cache: OnceLock::new(),
             allowed_launches: AtomicU64::new(0),
             reporter: Reporter::new(&settings),
             settings,
@@ -105,11 +103,22 @@ impl Session {
         self.is_broken.load(Relaxed)
     }
 
-    /// After a panic, the state cannot be trusted, so all later calls go straight to the driver.
-    pub fn give_up(&self) {
+    /// Runs `work`, unless cuguard is out of order. After a panic the state cannot be trusted, and so it is.
+    #[inline]
+    pub fn guarded<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        (!self.is_broken()).then_some(())?;
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).inspect_err(|_| self.give_up()).ok()
+    }
+
+    #[cold]
+    fn give_up(&self) {
         self.is_broken.store(true, Relaxed);
         self.reporter.count(Counter::Failures, 1);
         self.reporter.gap(None, "cuguard failed, and nothing after that was checked".into());
+    }
+
+    pub fn cache(&self) -> &Cache {
+        self.cache.get_or_init(Cache::at_home)
     }
 
     /// Counts a launch that the filters allow, and says whether it is among those to be checked.
@@ -126,7 +135,7 @@ impl Session {
 
     /// Words a finding against the buffers as they are now.
     pub fn narrate<T>(&self, word: impl FnOnce(Narrator) -> T) -> T {
-        word(Narrator { memory: &self.buffers.read(), symbolize: &symbols::symbolize })
+        word(Narrator { memory: &self.buffers.read(), symbolize: &stacks::symbolize })
     }
 
     /// Counts an error, and reports it unless one with the same `site` was.

@@ -6,24 +6,20 @@ use std::sync::LazyLock;
 use addr2line::Loader;
 use parking_lot::Mutex;
 
-use super::unwind::{self, Object};
+use super::os::{self, Object};
 use crate::source::Place;
-use crate::stack::{Frame, Stack};
+use crate::stack::Frame;
 
 static LOADERS: LazyLock<Mutex<HashMap<String, Option<Loader>>>> = LazyLock::new(Mutex::default);
 
-pub fn symbolize(stack: &Stack) -> Vec<Frame> {
-    let loaded = unwind::loaded();
-    let frames = |&address: &u64| {
-        let object = loaded.objects.iter().find(|object| object.addresses.contains(&address));
-        // A return address belongs to the line after the call.
-        object.map(|object| frames_at(object, address.wrapping_sub(object.bias) - 1)).unwrap_or_default()
-    };
-    stack.addresses.iter().flat_map(frames).collect()
+pub fn name(return_addresses: &[u64]) -> Vec<Frame> {
+    // A return address belongs to the line after the call.
+    let frames =
+        |&address: &u64| os::object_at(address).map(|object| frames_at(&object, address.wrapping_sub(object.bias) - 1));
+    return_addresses.iter().filter_map(frames).flatten().collect()
 }
 
-fn frames_at(object: &Object, address: u64) -> Vec<Frame> {
-    let path = if object.path.is_empty() { "/proc/self/exe" } else { &object.path };
+fn frames_at(Object { path, .. }: &Object, address: u64) -> Vec<Frame> {
     let name = std::fs::read_link(path).unwrap_or_else(|_| path.into());
     let mut outermost =
         Frame { object: name.file_name().unwrap_or_default().to_string_lossy().into(), ..Frame::default() };

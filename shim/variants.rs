@@ -11,10 +11,10 @@ use super::ffi::{Handle, LaidOut, Ptr, RawArguments, Status};
 use super::kernels::{Loaded, Memo};
 use super::session::Session;
 use crate::analysis::SiteSet;
-use crate::instrument::Policy;
 use crate::instrument::abi::{CONSTANTS, Constants, HITS, Leeway};
+use crate::instrument::{Gate, Policy};
 use crate::kernel::{Kernel, WhyWatched};
-use crate::launch::{Plan, Shape};
+use crate::launch::{Arguments, Plan, Shape, registers_at_no_cost};
 use crate::stack::{Event, Stack};
 
 /// After this many, one more variant checks everything, so that no kernel keeps being compiled.
@@ -22,11 +22,8 @@ const MAX_PARTIAL: usize = 3;
 /// Dynamic shared size, carve-out, required cluster shape, non-portable clusters, and cluster scheduling.
 const COPIED_ATTRIBUTES: [u32; 7] = [8, 9, 11, 12, 13, 14, 15];
 const REGISTERS_ATTRIBUTE: u32 = 4;
-/// Up to this many registers cost no occupancy on any GPU.
-const FREE_REGISTERS: u32 = 32;
-/// For checks. With fewer, kernels that chase pointers spill; with more, others lose occupancy.
+/// For looking pointers up. With fewer, kernels that chase pointers spill; with more, they lose occupancy.
 const EXTRA_REGISTERS: u32 = 16;
-const MAX_REGISTERS: u32 = 255;
 
 pub struct Variant {
     pub kernel: Arc<Kernel>,
@@ -37,6 +34,7 @@ pub struct Variant {
     policy: Policy,
     registers: u32,
     passed_pointers: usize,
+    gates: Vec<Gate>,
     /// The pointers that checked sites may use.
     used_pointers: Vec<usize>,
     looks_up: bool,
@@ -137,7 +135,12 @@ impl Variant {
     fn build(need: &Need, kernel: &Arc<Kernel>, checked: SiteSet) -> Result<Arc<Self>, WhyWatched> {
         let Need { session, context, most_registers, .. } = *need;
         let used_pointers = kernel.pointers_used_by(&checked);
-        let registers = (need.own_registers + EXTRA_REGISTERS).next_multiple_of(8).clamp(FREE_REGISTERS, MAX_REGISTERS);
+        let extra = if kernel.chases_pointers(&checked) {
+            EXTRA_REGISTERS
+        } else {
+            std::env::var("XH").map_or(0, |x| x.parse().unwrap())
+        };
+        let registers = registers_at_no_cost(need.own_registers + extra);
         let policy = Policy {
             halts: session.settings.halts(),
             has_exact_pointers: are_exact(&used_pointers, need.plan),
@@ -149,8 +152,7 @@ impl Variant {
             has_tailored_calls: true,
         };
         let compile = |policy| {
-            let rewritten =
-                std::panic::catch_unwind(|| kernel.rewrite(&checked, policy)).map_err(|_| WhyWatched::Internal)??;
+            let rewritten = need.loaded.rewrite(session, &checked, policy)?;
             // Optimising a debug build could change its rounding, and break code that only works unoptimised.
             driver::load_ptx(&rewritten.ptx(), !kernel.is_debug)
                 .map(|module| (module, rewritten))
@@ -178,6 +180,7 @@ impl Variant {
             policy,
             registers,
             passed_pointers: rewritten.passed_pointers,
+            gates: rewritten.gates,
             used_pointers,
             looks_up: rewritten.looks_up,
         });
@@ -229,6 +232,10 @@ impl Variant {
     ) -> T {
         let mut added = SmallVec::<[u64; 64]>::from_slice(&[launch.into(), table]);
         plan.bounds[..self.passed_pointers].iter().for_each(|bounds| added.extend_from_slice(&bounds.encode()));
+        for gate in &self.gates {
+            let pointer = self.kernel.summary.pointers[gate.pointer].0;
+            gate.encode(own.read(pointer.index, pointer.offset, 8), &plan.bounds[gate.pointer], &mut added);
+        }
         let mut each: SmallVec<[_; 32]> =
             (0..self.kernel.parameter_sizes.len()).map(|index| own.pointer(index)).collect();
         each.push(Ptr::lend(&added).cast());

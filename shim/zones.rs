@@ -67,7 +67,7 @@ impl Session {
         }
         for &(_, word) in record.words.iter().filter(|&&(_, word)| word != 0 && seen.words.insert(word)) {
             let beside = {
-                let memory = self.buffers.read();
+                let memory = self.buffers.read_without_blocks();
                 let own = memory.find_held(word);
                 [own, own.and_then(|own| memory.find_held(own.buffer.start - 1))]
                     .map(|entry| entry.map(|entry| Arc::clone(&entry.buffer)))

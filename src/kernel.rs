@@ -1,6 +1,6 @@
 //! All that is known about one kernel before any launch.
 
-use std::sync::Arc;
+use serde::{Deserialize, Serialize};
 
 use crate::analysis::{Analysis, Coverage, Guarded, Site, SiteSet};
 use crate::instrument::{self, Policy, Rewritten};
@@ -9,8 +9,8 @@ use crate::proof::Summary;
 use crate::ptx::Module;
 use crate::source::{Place, is_system_header};
 
+#[derive(Serialize, Deserialize)]
 pub struct Kernel {
-    modules: Arc<[Module]>,
     pub name: String,
     pub summary: Summary,
     pub sites: Vec<Site>,
@@ -30,7 +30,7 @@ pub struct Kernel {
 }
 
 /// Why a kernel only gets watched, with the way out where there is one.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum WhyWatched {
     #[error("it has no PTX for sm_{0}; build with -arch=sm_{0}, or add -gencode arch=compute_{0},code=compute_{0}")]
     NoPtxFor(u32),
@@ -61,9 +61,9 @@ pub enum WhyWatched {
 }
 
 impl Kernel {
-    pub fn analyse(modules: Arc<[Module]>, name: &str) -> Result<Self, Unsupported> {
-        let program = Program::link(&modules, name)?;
-        instrument::room_for_pointers(&program)?;
+    pub fn analyse(modules: &[Module], name: &str) -> Result<Self, Unsupported> {
+        let program = Program::link(modules, name)?;
+        instrument::spare_words(&program)?;
         let analysis = Analysis::of(&program);
         let parameters = &program.functions[0].text.parameters;
         Ok(Self {
@@ -80,13 +80,12 @@ impl Kernel {
             is_debug: program.module.is_debug,
             sites: analysis.sites,
             call_places: analysis.call_places,
-            modules: Arc::clone(&modules),
         })
     }
 
     /// Analyses the kernel again: that costs far less than compiling the result, and saves keeping the program.
-    pub fn rewrite(&self, checked: &SiteSet, policy: Policy) -> Result<Rewritten, Unsupported> {
-        let program = Program::link(&self.modules, &self.name)?;
+    pub fn rewrite(&self, modules: &[Module], checked: &SiteSet, policy: Policy) -> Result<Rewritten, Unsupported> {
+        let program = Program::link(modules, &self.name)?;
         let mut rewritten = Rewritten::default();
         rewritten.add(&program, &Analysis::of(&program), checked, policy).map(|()| rewritten)
     }
@@ -95,6 +94,11 @@ impl Kernel {
     pub fn pointer_of(&self, site: usize) -> Option<usize> {
         let Guarded::Argument(pointer) = self.sites.get(site)?.guarded else { return None };
         self.summary.pointers.iter().position(|each| each.0 == pointer)
+    }
+
+    /// Whether any of the sites is checked against bounds that are found or carried at run time.
+    pub fn chases_pointers(&self, sites: &SiteSet) -> bool {
+        sites.ones().any(|site| matches!(self.sites[site].guarded, Guarded::Travelling | Guarded::Anything))
     }
 
     /// The positions of the pointers that any of the sites may be checked against.

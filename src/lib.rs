@@ -4,6 +4,7 @@
 //! record, finding, report. Only `shim` talks to the driver.
 
 pub mod analysis;
+pub mod cache;
 pub mod doctor;
 pub mod filter;
 pub mod finding;

@@ -30,12 +30,25 @@ const TOOLKIT_HEADERS: &[&str] = &[
 
 /// A report names the first frame outside these, since that is the line the user can change.
 pub fn is_system_header(path: &str) -> bool {
+    let path = path.replace('\\', "/");
     let in_toolkit = |(_, header): (&str, &str)| TOOLKIT_HEADERS.iter().any(|prefix| header.starts_with(prefix));
     path.rsplit_once("/include/").is_some_and(in_toolkit)
         || path.starts_with("/usr/include/")
         || path.ends_with(".stub.c")
         || path.ends_with("nvrtc_builtin_header.h")
         || path.contains("/triton/language/")
+}
+
+/// Whether the file is an installed package's, the standard library's, or code that one of those generated.
+pub fn is_python_library(path: &str) -> bool {
+    let path = path.replace('\\', "/");
+    let folders = ["/site-packages/", "/dist-packages/", "/lib/python3", "/lib64/python3", "/Lib/", "/torchinductor_"];
+    folders.iter().any(|folder| path.contains(folder)) || path.starts_with("<frozen")
+}
+
+/// The last part of a path, which may be another platform's.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit(['/', '\\']).next().unwrap_or(path)
 }
 
 /// The text of a user's file: UTF-8, unless a byte-order mark says otherwise.

@@ -4,14 +4,16 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::source::{Place, brief, demangle, is_system_header};
+use crate::source::{Place, brief, demangle, file_name, is_python_library, is_system_header};
 
-pub const MAX_FRAMES: usize = 20;
+/// What a Python frame has for its object.
+pub const PYTHON_OBJECT: &str = "Python";
 
-/// Return addresses, innermost first, padded with zeros.
+/// The numbers under which a thread's frames in each language are kept; zero where there are none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Stack {
-    pub addresses: [u64; MAX_FRAMES],
+    pub native: u64,
+    pub python: u64,
 }
 
 /// A driver call, and where the program made it.
@@ -39,16 +41,20 @@ impl Frame {
             && self.place.is_none();
         in_runtime
             || self.symbol.contains("__device_stub_")
-            || ["libcuda.so", "libcudart"].iter().any(|library| self.object.starts_with(library))
+            || ["libcuda.so", "libcudart", "nvcuda", "cudart64"].iter().any(|library| self.object.starts_with(library))
             || self.place.as_ref().is_some_and(|place| is_system_header(&place.file))
     }
 }
 
 impl fmt::Display for Frame {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = if self.symbol.is_empty() { "an unnamed function".into() } else { brief(&demangle(&self.symbol)) };
+        let name = match &*self.symbol {
+            "" => "an unnamed function".into(),
+            symbol if self.object == PYTHON_OBJECT => symbol.into(),
+            symbol => brief(&demangle(symbol)),
+        };
         match &self.place {
-            Some(Place { file, line }) => write!(out, "{name} ({}:{line})", file.rsplit('/').next().unwrap_or(file)),
+            Some(Place { file, line }) => write!(out, "{name} ({}:{line})", file_name(file)),
             None => write!(out, "{name} ({})", self.object),
         }
     }
@@ -56,6 +62,10 @@ impl fmt::Display for Frame {
 
 /// The program's own frames: without the CUDA runtime, a launch's stubs, and what runs before `main`.
 pub fn own_frames(mut frames: Vec<Frame>, kernel: Option<&str>) -> Vec<Frame> {
+    if frames.first().is_some_and(|frame| frame.object == PYTHON_OBJECT) {
+        let is_own = |frame: &Frame| frame.place.as_ref().is_some_and(|place| !is_python_library(&place.file));
+        return if frames.iter().any(is_own) { frames.into_iter().filter(is_own).collect() } else { frames };
+    }
     frames.truncate(frames.iter().position(|frame| frame.symbol == "main").map_or(usize::MAX, |main| main + 1));
     // A launch's stub is called by a host function that bears the kernel's name.
     let base_name = |symbol: &str| brief(&demangle(symbol)).rsplit(':').next().map(str::to_owned);

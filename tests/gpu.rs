@@ -108,6 +108,27 @@ fn python_bugs_are_caught_and_correct_scripts_are_silent() {
     });
 }
 
+#[test]
+#[ignore = "needs a GPU, with PyTorch and Triton"]
+fn python_kernels_without_a_mask_are_caught_with_the_lines_that_launched_and_allocated() {
+    let script = Path::new("benches/triton_kernels.py");
+    for_all(vec!["softmax", "layer_norm", "product", "attention"], |name| {
+        let outcome = run("python3", script, name);
+        let is_named = |error: &&serde_json::Value| {
+            let in_script = |place: &serde_json::Value| {
+                place["file"].as_str().is_some_and(|file| file.ends_with("triton_kernels.py"))
+            };
+            error["kind"] == "out-of-bounds"
+                && error["kernel"] == name
+                && in_script(error)
+                && in_script(&error["stack"][0]["place"])
+        };
+        let is_allocated =
+            outcome.stderr.lines().any(|line| line.contains("by PyTorch at") && line.contains("triton_kernels.py:"));
+        expect(outcome.errors().first().is_some_and(is_named) && is_allocated, name, &outcome)
+    });
+}
+
 /// A kernel and a launch of it that touches both buffers, never below their starts; with the elements that each needs.
 fn well_behaved(seed: u64) -> Option<(Generated, Launch, [i128; 2])> {
     let routes = [Route::Argument, Route::Argument, Route::Field, Route::Loaded, Route::Called, Route::Shared];

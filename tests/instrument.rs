@@ -16,14 +16,32 @@ const HALTING: Policy =
     Policy { halts: true, has_exact_pointers: true, max_registers: Some(64), has_tailored_calls: true };
 const GOING_ON: Policy = Policy { halts: false, has_exact_pointers: false, ..HALTING };
 
-fn kernels(ptx: String) -> Vec<Kernel> {
+struct Analysed {
+    kernel: Kernel,
+    modules: Arc<[Module]>,
+}
+
+impl std::ops::Deref for Analysed {
+    type Target = Kernel;
+
+    fn deref(&self) -> &Kernel {
+        &self.kernel
+    }
+}
+
+fn kernels(ptx: String) -> Vec<Analysed> {
     let modules: Arc<[Module]> = Arc::new([Module::parse(ptx).unwrap()]);
-    modules[0].kernels().iter().map(|name| Kernel::analyse(Arc::clone(&modules), name).unwrap()).collect()
+    let analyse =
+        |name: &String| Analysed { kernel: Kernel::analyse(&modules, name).unwrap(), modules: Arc::clone(&modules) };
+    modules[0].kernels().iter().map(analyse).collect()
 }
 
 /// The kernel with all its checks, and the cubin that ptxas makes of it.
-fn rewritten(kernel: &Kernel, policy: Policy, folder: &Path) -> (String, std::path::PathBuf) {
-    let (ptx, path) = (kernel.rewrite(&kernel.summary.open_sites, policy).unwrap().ptx(), folder.join("rewritten.ptx"));
+fn rewritten(kernel: &Analysed, policy: Policy, folder: &Path) -> (String, std::path::PathBuf) {
+    let (ptx, path) = (
+        kernel.rewrite(&kernel.modules, &kernel.summary.open_sites, policy).unwrap().ptx(),
+        folder.join("rewritten.ptx"),
+    );
     std::fs::write(&path, &ptx).unwrap();
     (ptx, assemble(&path))
 }
@@ -102,7 +120,11 @@ fn an_unknown_instruction_is_kept_and_counted_as_unchecked() {
     );
     assert!(
         kernel.may_fault
-            && kernel.rewrite(&kernel.summary.open_sites, HALTING).unwrap().ptx().contains("teleport.b8 [%row], 1;")
+            && kernel
+                .rewrite(&kernel.modules, &kernel.summary.open_sites, HALTING)
+                .unwrap()
+                .ptx()
+                .contains("teleport.b8 [%row], 1;")
     );
 }
 

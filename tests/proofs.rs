@@ -73,7 +73,7 @@ fn no_proof_contradicts_brute_force() {
         let modules = modules(&source, ["-arch=sm_90", "-arch=sm_100", "-arch=sm_90 -G"][batch % 3]);
         for (generated, seed) in all.iter().zip(first..) {
             let (kernel, mut rng) =
-                (Kernel::analyse(Arc::clone(&modules), &generated.name).unwrap(), fastrand::Rng::with_seed(seed));
+                (Kernel::analyse(&modules, &generated.name).unwrap(), fastrand::Rng::with_seed(seed));
             for round in 0..24 {
                 let launch = Launch::random(&mut rng, round % 2 == 0);
                 let run = (round % 4 == 3).then(|| (2, rng.i64(-3..4), rng.u32(1..4)));
@@ -127,7 +127,7 @@ fn everyday_kernels_are_proved_with_exact_buffers_and_no_less() {
             let (name, numbers) = line.split_once(' ').unwrap();
             let numbers: Vec<i64> = numbers.split([' ', ',', ';']).filter_map(|number| number.parse().ok()).collect();
             let (shape, arguments) = (std::array::from_fn(|position| numbers[position] as u32), &numbers[7..]);
-            let kernel = Kernel::analyse(Arc::clone(&modules), name).unwrap();
+            let kernel = Kernel::analyse(&modules, name).unwrap();
             unproved.extend((!verdict(&kernel, shape, arguments, None).unproved.is_clear()).then_some(line));
             for (pointer, _) in &kernel.summary.pointers {
                 let mut shorter = arguments.to_vec();

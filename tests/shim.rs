@@ -205,3 +205,22 @@ fn a_declared_block_bounds_a_launch_until_it_is_freed() {
     let [proved, checked] = ["launch fill original", "launch fill rewritten"];
     assert_eq!(run("./linked pool").trace, [proved, checked, checked, proved]);
 }
+
+#[test]
+fn each_node_of_a_graph_counts_in_its_own_tier() {
+    let run = run("./linked wide-graph");
+    assert_eq!((run.launches(), &run.log[0]["kernels"]["fill"]["proved"]), ([6, 6, 0], &6.into()));
+}
+
+#[test]
+fn nvrtc_is_asked_for_line_information_unless_it_already_was() {
+    for client in WAYS_IN {
+        assert_eq!(run(&format!("{client} nvrtc")).stdout, "-arch=sm_90 -lineinfo\n-arch=sm_90 -G\n", "{client}");
+    }
+}
+
+#[test]
+fn a_kernel_launched_from_two_places_is_blamed_at_the_right_one() {
+    let line = line_of(&fixture("fake/client.cpp"), "the second caller");
+    run("./linked two-callers").assert_says(&format!("called from scenario (client.cpp:{line})"));
+}

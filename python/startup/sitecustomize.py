@@ -43,7 +43,7 @@ def adapt_cupy(cupy: Any) -> None:
             arguments["options"] = (*options, "-lineinfo")
 
     change_arguments(cupy.cuda.compiler, "_compile_with_cache_cuda", add_line_information)
-    declare = ctypes.PyDLL(None).cuguard_block_allocated
+    declare = ctypes.PyDLL("cuguard.dll" if sys.platform == "win32" else None).cuguard_block_allocated
     declare.argtypes, declare.restype = [ctypes.c_size_t] * 3, None
 
     class Hook(cupy.cuda.MemoryHook):  # type: ignore[misc]
@@ -86,7 +86,17 @@ def adapt_jax(version: Any) -> None:
         os.environ["XLA_FLAGS"] = f"{flags} {flag}=true".strip()
 
 
-ADAPTERS = {"cupy": adapt_cupy, "numba.cuda.dispatcher": adapt_numba, "jaxlib.version": adapt_jax}
+def adapt_extensions(_: Any) -> None:
+    """nvcc reads this itself, so the build files stay as they are and nothing is rebuilt."""
+    os.environ.setdefault("NVCC_PREPEND_FLAGS", "-lineinfo")
+
+
+ADAPTERS = {
+    "cupy": adapt_cupy,
+    "numba.cuda.dispatcher": adapt_numba,
+    "jaxlib.version": adapt_jax,
+    "torch.utils.cpp_extension": adapt_extensions,
+}
 
 
 class AdaptingFinder:

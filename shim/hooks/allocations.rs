@@ -6,7 +6,7 @@ use super::loading::on_success;
 use crate::memory::{Buffer, Kind, RED_ZONE};
 use crate::shim::dispatch::Call;
 use crate::shim::ffi::{Handle, Ptr, Status};
-use crate::shim::pools;
+use crate::shim::os;
 use crate::shim::session::Session;
 
 const RANGE_SIZE_ATTRIBUTE: u32 = 12;
@@ -73,11 +73,8 @@ pub fn padded(
         return Status::SUCCESS;
     }
     // PyTorch's segments fill whole pages, so padding costs one more, and its tensors have bounds of their own.
-    let wanted = if pools::is_torch_allocating() {
-        0
-    } else {
-        session.buffers.read().red_zone_for(size, session.settings.red_zone)
-    };
+    let wanted =
+        if os::is_pool_allocating() { 0 } else { session.buffers.read().red_zone_for(size, session.settings.red_zone) };
     let (status, red_zone) = with_padding(session, call, size, wanted, &|padding| real(size + padding));
     on_success(status, out, |start| track(session, call, kind, start, [size, red_zone], stream))
 }

@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicU64;
 use rustc_hash::FxHashMap;
 
 use super::copies::{Span, Spans};
-use super::launch::tier_of;
 use crate::kernel::WhyWatched;
 use crate::launch::Plan;
 use crate::memory::{Buffer, Kind};
@@ -198,19 +197,9 @@ impl KernelWork {
         let (session, context, shape) = (occasion.session, self.context, self.dimensions.into());
         let kernel = self.memo.kernel(session)?;
         let arguments = own.laid_out(&kernel.parameter_offsets).ok_or(WhyWatched::OddArguments)?;
-        let workspace = (!session.settings.no_proofs).then_some(&mut scratch.workspace);
-        let plan = self.memo.plan(
-            Seen { buffers: &session.buffers, context, replayed: Some(self.memo.loaded.function) },
-            &kernel,
-            &shape,
-            &arguments,
-            workspace,
-        );
-        let tier = tier_of(&kernel, &plan);
+        let seen = Seen { session, context, replayed: Some(self.memo.loaded.function) };
+        let (plan, tier) = self.memo.plan(seen, &kernel, &shape, &arguments, &mut scratch.workspace);
         self.may_fault = kernel.may_fault;
-        if session.settings.verbose {
-            self.memo.loaded.announce(&kernel, &plan, tier);
-        }
         if tier == Counter::Proved {
             return Ok(tier);
         }

@@ -1,12 +1,11 @@
 //! `--guard-pages`: each buffer ends against unmapped memory, so that even a read by a kernel with no PTX faults.
 
-use crate::memory::Buffer;
+use crate::memory::{Buffer, PAGE};
 use crate::shim::driver;
 use crate::shim::ffi::Status;
 
 /// What `cuMemAlloc` promises, and so the most that can lie between a buffer's end and the guard.
 const ALIGNMENT: u64 = 256;
-const PAGE: u64 = 2 << 20;
 
 pub fn slack(size: u64) -> u64 {
     size.wrapping_neg() % ALIGNMENT

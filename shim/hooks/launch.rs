@@ -16,8 +16,7 @@ use crate::shim::history::{self, Record, Words};
 use crate::shim::kernels::{Loaded, Memo, Scratch, with_thread_state};
 use crate::shim::session::Session;
 use crate::shim::variants::refused;
-use crate::shim::{driver, unwind};
-use crate::stack::Stack;
+use crate::shim::{driver, stacks};
 use crate::tally::Counter;
 
 /// How much of a watched kernel's arguments is searched for pointers.
@@ -106,15 +105,29 @@ fn is_valid_now(context: &Context, memo: &mut Memo, request: &Request) -> bool {
 }
 
 impl Memo {
+    /// What the device must check in this launch, and so its tier.
     pub fn plan(
         &mut self,
         seen: Seen,
         kernel: &Kernel,
         shape: &Shape,
         arguments: &LaidOut,
-        workspace: Option<&mut Workspace>,
-    ) -> Arc<Plan> {
-        Arc::clone(self.planner.plan(&kernel.summary, shape, arguments, &seen, workspace))
+        workspace: &mut Workspace,
+    ) -> (Arc<Plan>, Counter) {
+        let settings = &seen.session.settings;
+        let plan =
+            self.planner.plan(&kernel.summary, shape, arguments, &seen, (!settings.no_proofs).then_some(workspace));
+        let tier =
+            if plan.verdict.unproved.is_clear() && !kernel.uses_heap { Counter::Proved } else { Counter::Checked };
+        if settings.verbose {
+            self.loaded.announce(kernel, plan, tier);
+        }
+        (Arc::clone(plan), tier)
+    }
+
+    fn record(&mut self, number: u64, shape: Shape, words: Words) -> Record {
+        let (loaded, stack) = (Arc::clone(&self.loaded), self.stack.capture());
+        Record { number, loaded, shape, stack, lane: None, words, node: None, is_watched: false }
     }
 
     /// The values of the kernel's pointers in the launch that was last planned.
@@ -126,24 +139,14 @@ impl Memo {
     }
 }
 
-pub fn tier_of(kernel: &Kernel, plan: &Plan) -> Counter {
-    if plan.verdict.unproved.is_clear() && !kernel.uses_heap { Counter::Proved } else { Counter::Checked }
-}
-
 impl Dispatch<'_> {
     fn in_best_tier(&self, memo: &mut Memo, scratch: &mut Scratch) -> Status {
         let (tier, status) = match self.proved_or_checked(memo, scratch) {
             Ok(outcome) => outcome,
-            Err(why) => (Counter::Watched, self.watched(&memo.loaded, scratch, &why)),
+            Err(why) => (Counter::Watched, self.watched(memo, scratch, &why)),
         };
         self.session.reporter.count_launches(&memo.loaded.launches, tier, status.is_ok().into());
         status
-    }
-
-    fn record(&self, loaded: &Arc<Loaded>, words: Words, is_watched: bool) -> Record {
-        let stack = if is_watched && self.session.is_python { Stack::default() } else { unwind::capture() };
-        let (number, shape) = (self.number, self.request.shape);
-        Record { number, loaded: Arc::clone(loaded), shape, stack, lane: None, words, node: None, is_watched }
     }
 
     fn proved_or_checked(&self, memo: &mut Memo, scratch: &mut Scratch) -> Result<(Counter, Status), WhyWatched> {
@@ -152,26 +155,18 @@ impl Dispatch<'_> {
         let is_filtered = matches!(kernel, Err(WhyWatched::Filtered)) || !session.takes_turn();
         let kernel = if is_filtered { Err(WhyWatched::Filtered) } else { kernel }?;
         let arguments = request.arguments.laid_out(&kernel.parameter_offsets).ok_or(WhyWatched::OddArguments)?;
-        let workspace = (!session.settings.no_proofs).then_some(&mut scratch.workspace);
-        let plan = memo.plan(
-            Seen { buffers: &session.buffers, context, replayed: None },
-            &kernel,
-            &request.shape,
-            &arguments,
-            workspace,
-        );
-        let tier = tier_of(&kernel, &plan);
-        if session.settings.verbose {
-            memo.loaded.announce(&kernel, &plan, tier);
-        }
+        let seen = Seen { session, context, replayed: None };
+        let (plan, tier) = memo.plan(seen, &kernel, &request.shape, &arguments, &mut scratch.workspace);
         let borrowed = session.pool_uses.borrowed(session, request.stream, || memo.pointer_words(&kernel), &plan);
         let is_marked = kernel.may_fault || session.times_launches(context) || !borrowed.is_empty();
         if tier == Counter::Proved && !is_marked {
             return Ok((tier, (self.submit)(request.function, request.arguments)));
         }
         let lane = scratch.lane(session, context, request.stream).map_err(refused)?;
-        let record =
-            Record { lane: is_marked.then_some(lane), ..self.record(&memo.loaded, memo.pointer_words(&kernel), false) };
+        let record = Record {
+            lane: is_marked.then_some(lane),
+            ..memo.record(self.number, request.shape, memo.pointer_words(&kernel))
+        };
         session.pool_uses.note(&borrowed, &record, &kernel);
         session.history.push(record);
         let status = if tier == Counter::Proved {
@@ -197,17 +192,18 @@ impl Dispatch<'_> {
         }
     }
 
-    fn watched(&self, loaded: &Arc<Loaded>, scratch: &mut Scratch, why: &WhyWatched) -> Status {
+    fn watched(&self, memo: &mut Memo, scratch: &mut Scratch, why: &WhyWatched) -> Status {
         let Self { session, context, request, .. } = *self;
         let lane =
             (*why != WhyWatched::Filtered).then(|| scratch.lane(session, context, request.stream).ok()).flatten();
-        let record = Record { lane, ..self.record(loaded, argument_words(loaded, request.arguments), true) };
+        let words = argument_words(&memo.loaded, request.arguments);
+        let record = Record { lane, is_watched: true, ..memo.record(self.number, request.shape, words) };
         lane.inspect(|lane| session.expose_zones(context, lane, &record, &mut scratch.seen_pointers));
         session.history.push(record);
         let status = (self.submit)(request.function, request.arguments);
         self.finish(status, lane);
         if status.is_ok() {
-            loaded.announce_watched(session, why);
+            memo.loaded.announce_watched(session, why);
         }
         status
     }
@@ -235,7 +231,7 @@ impl Dispatch<'_> {
             _ => return,
         };
         call.mark_explained();
-        let stack = unwind::capture();
+        let stack = stacks::capture();
         let launch = Launch { kernel: &loaded.name, number: self.number, shape: *shape, stack: &stack, node: None };
         session.error((&loaded.name, stack), |narrator| narrator.invalid_launch(&launch, violation));
     }

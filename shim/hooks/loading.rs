@@ -1,7 +1,6 @@
 //! Loading modules and libraries, and looking up their kernels and variables.
 
 use std::borrow::Cow;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,35 +11,10 @@ use crate::shim::dispatch::Call;
 use crate::shim::ffi::{FatbinWrapper, Handle, Ptr, Status};
 use crate::shim::modules::{Named, Part, Source};
 use crate::shim::session::Session;
-use crate::shim::{driver, os, unwind};
-use crate::stack::Stack;
+use crate::shim::{driver, os, stacks};
 
 const WRAPPER_MAGIC: u32 = 0x4662_43B1;
 const ELF_HEADER_BYTES: usize = 64;
-const VENDOR_LIBRARIES: &[&str] = &[
-    "libcublas",
-    "libcudnn",
-    "libcufft",
-    "libcurand",
-    "libcusolver",
-    "libcusparse",
-    "libcutensor",
-    "libnpp",
-    "libnvjpeg",
-    "libnvinfer",
-    "libnccl",
-];
-
-fn is_vendor_library(path: &str) -> bool {
-    VENDOR_LIBRARIES.iter().any(|prefix| path.rsplit('/').next().is_some_and(|name| name.starts_with(prefix)))
-}
-
-/// Whether one of NVIDIA's libraries made the call.
-pub fn is_vendors(stack: &Stack) -> bool {
-    let loaded = unwind::loaded();
-    let is_inside = |object: &&unwind::Object| stack.addresses.iter().any(|address| object.addresses.contains(address));
-    loaded.objects.iter().filter(is_inside).any(|object| is_vendor_library(&object.path))
-}
 
 /// The driver takes an image with no length, so that comes from the image itself.
 fn measure(image: Ptr<u8>) -> &'static [u8] {
@@ -64,8 +38,8 @@ fn parts_at(session: &Session, image: Ptr<u8>) -> Result<Vec<Part>, WhyWatched> 
         Some(wrapper) => vec![wrapper.fatbin],
         None => vec![image],
     };
-    let holder = starts.first().and_then(|start| os::object_at(start.address()));
-    if holder.as_deref().map_or_else(|| is_vendors(&unwind::capture()), is_vendor_library) {
+    let holder = starts.first().and_then(|start| os::object_at(start.address() as u64));
+    if holder.as_ref().map_or_else(|| stacks::is_vendors(&stacks::capture()), stacks::is_vendor_library) {
         return Err(WhyWatched::VendorLibrary);
     }
     // The runtime's wrappers point at read-only data that stays until they are unloaded.
@@ -78,7 +52,7 @@ fn parts_at(session: &Session, image: Ptr<u8>) -> Result<Vec<Part>, WhyWatched> 
 }
 
 fn read(path: Ptr<u8>) -> Result<Part, WhyWatched> {
-    let bytes = std::fs::read(std::ffi::OsStr::from_bytes(path.c_text()));
+    let bytes = std::fs::read(os::path(path));
     Ok(bytes.map_err(|error| ImageError::Damaged(format!("file: {error}")))?.into())
 }
 

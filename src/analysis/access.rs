@@ -1,11 +1,13 @@
 //! Decodes the bytes that each memory instruction touches.
 
+use serde::{Deserialize, Serialize};
+
 use super::semantics::Machine;
 use super::value::{Op, Relation, Special, Value, ValueId};
 use crate::program::{Instruction, Operand};
 use crate::ptx::{Space, type_bits};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Direction {
     Read,
     Write,
@@ -22,7 +24,7 @@ impl std::fmt::Display for Direction {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Access {
     pub line: usize,
     /// The position of the address among the instruction's operands.

@@ -1,5 +1,6 @@
 //! Each value as a constant plus multiples of other values, exact modulo its width.
 
+use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
 use super::flow::{Flow, LoopId};
@@ -10,7 +11,7 @@ const MAX_TERMS: usize = 12;
 
 pub type Terms = SmallVec<[(ValueId, i64); 3]>;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Affine {
     pub constant: i64,
     /// Sorted by value, with no zero coefficient.

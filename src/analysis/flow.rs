@@ -5,6 +5,7 @@ use std::ops::Range;
 use petgraph::algo::dominators;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::DfsPostOrder;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::program::{Function, Line, Operand};
@@ -12,14 +13,14 @@ use crate::program::{Function, Line, Operand};
 pub type BlockId = usize;
 pub type LoopId = usize;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Edge {
     pub to: BlockId,
     /// Whether the block's last instruction ran, if that is guarded.
     pub when: Option<bool>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Block {
     pub lines: Range<usize>,
     pub edges: SmallVec<[Edge; 2]>,
@@ -35,7 +36,7 @@ pub struct Block {
     dominated: Range<usize>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Loop {
     /// In reverse postorder, so the header is first.
     pub blocks: Vec<BlockId>,
@@ -43,7 +44,7 @@ pub struct Loop {
     pub parent: Option<LoopId>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Flow {
     /// In source order. Block 0 is the entry, and nothing branches to it.
     pub blocks: Vec<Block>,

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod affine;
+pub mod divergence;
 pub mod flow;
 pub mod origin;
 mod semantics;
@@ -12,6 +13,8 @@ pub mod value;
 pub use sites::{Coverage, Guarded, PointerParameter, Site, SiteSet};
 pub use ssa::{Call, Ssa};
 
+use serde::{Deserialize, Serialize};
+
 use self::affine::Affine;
 use self::flow::Flow;
 use self::origin::Origins;
@@ -19,7 +22,7 @@ use self::value::ValueId;
 use crate::program::Program;
 use crate::source::Place;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FunctionFacts {
     pub flow: Flow,
     pub ssa: Ssa,

@@ -1,5 +1,6 @@
 //! Traces each address to the value that it was derived from: a parameter, a variable, a load or a merge of those.
 
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::access::Access;
@@ -13,7 +14,7 @@ use crate::ptx::Space;
 const MAX_ROUNDS: usize = 48;
 
 /// Spaces whose addresses can be compared with each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Window {
     /// Generic, global and constant addresses.
     Flat,
@@ -34,7 +35,7 @@ impl From<Space> for Window {
 }
 
 /// A value that may be an address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Pointer {
     /// `None` if it cannot be traced.
     root: Option<ValueId>,
@@ -46,7 +47,7 @@ struct Pointer {
 const UNTRACED: Pointer = Pointer { root: None, window: Window::Flat, is_certain: false };
 
 /// The masks hold one bit for each root, shared between roots: a clash only makes a check more lenient.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Fact {
     pointer: Option<Pointer>,
     /// Depends on the distance from these roots to another, as in `b - a`.
@@ -67,7 +68,7 @@ pub struct Origin {
     pub is_rounded: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Origins {
     /// `None` while a value depends only on phis that have not been reached.
     facts: Vec<Option<Fact>>,

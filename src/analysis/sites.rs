@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use fixedbitset::FixedBitSet;
 use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::access::{Access, Direction};
@@ -17,14 +18,14 @@ use crate::source::Place;
 pub type SiteSet = FixedBitSet;
 
 /// Eight bytes of a parameter that hold a pointer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PointerParameter {
     pub index: usize,
     pub offset: u32,
 }
 
 /// What an access is checked against.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Guarded {
     Argument(PointerParameter),
     /// By its name in the PTX.
@@ -41,7 +42,7 @@ pub enum Guarded {
     Nothing,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Site {
     pub place: Option<Place>,
     pub direction: Direction,
@@ -207,7 +208,7 @@ pub(super) fn pointer_parameters(functions: &[FunctionFacts]) -> Vec<Vec<Pointer
 }
 
 /// Counts of memory accesses in PTX.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Coverage {
     pub accesses: usize,
     pub checked: usize,

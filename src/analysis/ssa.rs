@@ -1,6 +1,7 @@
 //! Walks a function in dominator order, giving every integer register its value at every line.
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::access::{self, Access};
 use super::flow::{BlockId, Flow};
@@ -9,7 +10,7 @@ use super::value::{Phi, Value, ValueId, Values};
 use crate::program::{Function, Instruction, Operand, Program, Register, SymbolKind};
 
 /// A call of a device function that the program defines.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Call {
     pub line: usize,
     pub callee: usize,
@@ -17,7 +18,7 @@ pub struct Call {
     pub arguments: FxHashMap<(usize, u32), ValueId>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ssa {
     pub values: Values,
     /// For each block that ends in a guarded branch, the predicate that makes it run.

@@ -3,6 +3,7 @@
 use std::ops::Index;
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
 use super::flow::BlockId;
@@ -14,7 +15,7 @@ pub type ValueId = usize;
 /// The line of an opaque value that arrives in a `.reg` parameter.
 pub const REGISTER_PARAMETER: usize = usize::MAX;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Value {
     /// Sign-extended from the node's width; a true predicate is -1.
     Const(i64),
@@ -66,7 +67,7 @@ pub enum Value {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Special {
     Thread(usize),
     Block(usize),
@@ -77,7 +78,7 @@ pub enum Special {
 }
 
 /// Where it matters, the flag says whether the operands are signed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Op {
     Add,
     Sub,
@@ -95,7 +96,7 @@ pub enum Op {
 }
 
 /// The flag says whether the operands are signed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Relation {
     Equal,
     NotEqual,
@@ -116,7 +117,7 @@ impl Relation {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Node {
     pub value: Value,
     pub bits: u8,
@@ -127,7 +128,7 @@ pub struct Node {
     pub definition: Option<(usize, Register)>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Phi {
     pub node: ValueId,
     pub block: BlockId,
@@ -137,9 +138,11 @@ pub struct Phi {
 }
 
 /// Operands always come before the nodes that use them, except for the inputs of a phi.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Values {
     nodes: Vec<Node>,
+    /// Only needed while values are added, which those of a cached analysis never are.
+    #[serde(skip)]
     interned: FxHashMap<(Value, u8), ValueId>,
     pub phis: Vec<Phi>,
 }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use cuguard::analysis::{Analysis, Coverage};
 use cuguard::finding::counted;
-use cuguard::instrument::room_for_pointers;
+use cuguard::instrument::spare_words;
 use cuguard::report::text::inert;
 use cuguard::source::demangle;
 
@@ -26,7 +26,7 @@ pub fn run(input: &Input) -> anyhow::Result<()> {
     let (mut text, mut total, mut checkable, mut watched) = (String::new(), Coverage::default(), 0, 0);
     input.each_kernel(|name, program| {
         _ = writeln!(text, "{}", inert(&demangle(name)));
-        match program.and_then(|program| Ok(room_for_pointers(&program).map(|_| program)?)) {
+        match program.and_then(|program| Ok(spare_words(&program).map(|_| program)?)) {
             Ok(program) => {
                 let analysis = Analysis::of(&program);
                 _ = writeln!(

@@ -17,7 +17,7 @@ const LZ4: u64 = 0x2000;
 const ZSTD: u64 = 0x8000;
 const SPECIFIC_TARGET: u64 = 0x10_0000 | 0x20_0000;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub(super) enum Payload<'a> {
     Plain(&'a [u8]),
     /// Each with its size once unpacked.

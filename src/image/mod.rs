@@ -8,11 +8,13 @@ use std::borrow::Cow;
 pub use cubin::elf_length;
 pub use fatbin::{HEADER_BYTES as FATBIN_HEADER_BYTES, is_fatbin, length as fatbin_length};
 use object::{Object, ObjectSection};
+use serde::{Deserialize, Serialize};
 
+use crate::cache::Key;
 use crate::ptx::{Module, SyntaxError};
 use crate::source::decode;
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum ImageError {
     #[error("this is not PTX, a cubin, a fatbin or an ELF program")]
     Foreign,
@@ -30,14 +32,14 @@ impl From<object::Error> for ImageError {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Format {
     Ptx,
     Cubin,
 }
 
 /// The device code of one source file for one architecture.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 struct Code<'a> {
     format: Format,
     /// Unknown for a bare PTX or cubin file, which offers no choice.
@@ -60,6 +62,16 @@ pub enum Wanted {
     Source { architecture: u32, device: u32 },
     /// The newest that this architecture could run.
     UpTo(u32),
+}
+
+impl Wanted {
+    /// The lowest and the highest architecture of the PTX, and that of the device.
+    fn range(self) -> (u32, u32, u32) {
+        match self {
+            Self::Source { architecture, device } => (architecture, architecture, device),
+            Self::UpTo(architecture) => (0, architecture, architecture),
+        }
+    }
 }
 
 impl<'a> Image<'a> {
@@ -92,21 +104,28 @@ impl<'a> Image<'a> {
         if images.is_empty() { Err(ImageError::NoDeviceCode) } else { Ok(images) }
     }
 
+    /// For each source file, the code that may hold the wanted PTX.
+    fn candidates(&self, wanted: Wanted) -> Vec<Vec<&Code<'a>>> {
+        let (lowest, highest, device) = wanted.range();
+        // A cubin is labelled with what it runs on; only its text says what it was compiled from.
+        let may_fit = |code: &&Code| match (code.architecture, code.format) {
+            (None, _) => true,
+            (Some(own), Format::Ptx) => (lowest..=highest).contains(&own),
+            (Some(own), Format::Cubin) => (lowest..=device).contains(&own),
+        };
+        self.files.iter().map(|file| file.iter().filter(may_fit).collect()).collect()
+    }
+
+    /// Stands for all that [`Self::modules`] and [`Self::has_ptx`] depend on. It unpacks nothing.
+    pub fn key(&self, wanted: Wanted) -> Key {
+        Key::of((wanted, self.has_ptx(), self.candidates(wanted)))
+    }
+
     /// One module for each source file that has the wanted PTX.
     pub fn modules(&self, wanted: Wanted) -> Result<Vec<Module>, ImageError> {
-        let (lowest, highest, device) = match wanted {
-            Wanted::Source { architecture, device } => (architecture, architecture, device),
-            Wanted::UpTo(architecture) => (0, architecture, architecture),
-        };
+        let (lowest, highest, device) = wanted.range();
         let mut modules = Vec::new();
-        for file in &self.files {
-            // A cubin is labelled with what it runs on; only its text says what it was compiled from.
-            let may_fit = |code: &&Code| match (code.architecture, code.format) {
-                (None, _) => true,
-                (Some(own), Format::Ptx) => (lowest..=highest).contains(&own),
-                (Some(own), Format::Cubin) => (lowest..=device).contains(&own),
-            };
-            let mut candidates: Vec<_> = file.iter().filter(may_fit).collect();
+        for mut candidates in self.candidates(wanted) {
             let suits_device = |code: &Code| {
                 code.is_specific == code.architecture.is_some_and(|own| device == u32::MAX || own / 10 == device / 10)
             };

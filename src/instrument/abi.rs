@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::Acquire};
+use std::sync::atomic::{AtomicU64, Ordering::Acquire, Ordering::Release};
 
 /// A rewritten module's constants: the fields of [`Constants`], and then the address of each shared variable.
 pub const CONSTANTS: &str = "__cuguard_constants";
@@ -47,7 +47,7 @@ pub struct Bounds {
     pub leeway: Leeway,
 }
 
-/// The parameter added to a kernel: the launch's number, the table's handle, and three words for each pointer.
+/// The parameter added to a kernel: the launch's number, the table's handle, three words for each pointer, and gates.
 pub const ARGUMENT_HEADER_WORDS: usize = 2;
 pub const WORDS_PER_POINTER: usize = 3;
 
@@ -125,6 +125,13 @@ pub fn faults(log: &[AtomicU64]) -> impl Iterator<Item = Fault> {
     records(&log[FAULTS_WORD..LOG_WORDS])
 }
 
+/// As [`faults`], and leaves the log empty.
+pub fn take_faults(log: &[AtomicU64]) -> Vec<Fault> {
+    let taken = faults(log).collect();
+    log[FAULTS_WORD..LOG_WORDS].iter().step_by(FAULT_WORDS).for_each(|ticket| ticket.store(0, Release));
+    taken
+}
+
 /// Accesses to untracked memory, from just before their probe until it returns. One that remains killed the context.
 pub fn probes(log: &[AtomicU64]) -> impl Iterator<Item = Fault> {
     records(&log[PROBES_WORD..FAULTS_WORD])
@@ -132,6 +139,8 @@ pub fn probes(log: &[AtomicU64]) -> impl Iterator<Item = Fault> {
 
 const PAGE_SLOTS: usize = 4096;
 const HEAP_SLOTS: usize = 65536;
+/// The state starts with the count of bad accesses, and then that of the log's records.
+pub const RECORD_COUNT_AT: u64 = 8;
 const PAGES_AT: usize = 16;
 const HEAP_AT: usize = PAGES_AT + PAGE_SLOTS * 8;
 /// Two counters, the pages that probes found mapped, and the device heap's blocks.
@@ -148,6 +157,10 @@ pub struct TableEntry {
 
 pub const HASH_FACTOR: u32 = 0x9E37_79B1;
 const SLOTS_PER_ENTRY: usize = 4;
+/// In an empty slot: no pointer to a buffer's start is odd.
+pub const VACANT: u64 = 1;
+/// How far past its own slot a start may be put. The hash has this many more slots, and the last stays vacant.
+const MAX_PROBES: usize = 8;
 pub const TABLE_HEADER_BYTES: usize = 32;
 
 /// The buffers as the device searches them: a header, a hash of live buffers by their start, and all of them in order.
@@ -161,10 +174,9 @@ impl Table {
     pub fn new(entries: &[TableEntry], floor: u64, trusts_heap: bool) -> Self {
         let count = entries.len() + 2;
         let hash_bits = (count * SLOTS_PER_ENTRY).next_power_of_two().trailing_zeros();
-        let entries_at = TABLE_HEADER_BYTES + (16 << hash_bits) + 16;
+        let entries_at = TABLE_HEADER_BYTES + (16 << hash_bits) + 16 * MAX_PROBES;
         let mut words = vec![(count - 1) as u64 | (entries_at as u64) << 32, floor, trusts_heap.into(), 0];
-        // No pointer to a buffer's start is odd.
-        words.resize(entries_at / 8, 1);
+        words.resize(entries_at / 8, VACANT);
         let ends_before = std::iter::once(0).chain(entries.iter().map(|entry| entry.live.end));
         // With no red zone before it, a buffer's start is also its neighbour's end, which only the search allows for.
         for (TableEntry { live, .. }, _) in
@@ -172,7 +184,11 @@ impl Table {
         {
             let slot = ((live.start >> 8) as u32).wrapping_mul(HASH_FACTOR) >> (32 - hash_bits);
             let slots = words[TABLE_HEADER_BYTES / 8..].as_chunks_mut().0[slot as usize..].iter_mut();
-            slots.take(2).filter(|slot| slot[0] == 1).take(1).for_each(|slot| *slot = [live.start, live.end]);
+            slots
+                .take(MAX_PROBES)
+                .filter(|slot| slot[0] == VACANT)
+                .take(1)
+                .for_each(|slot| *slot = [live.start, live.end]);
         }
         // An empty entry at each end spares the search its edge cases.
         words.extend([0; 3]);
@@ -183,7 +199,7 @@ impl Table {
 
     /// The most bytes that a table with this hash can take.
     pub fn capacity(&self) -> usize {
-        TABLE_HEADER_BYTES + 16 + ((16 + 24 / SLOTS_PER_ENTRY) << self.hash_bits)
+        TABLE_HEADER_BYTES + 16 * MAX_PROBES + ((16 + 24 / SLOTS_PER_ENTRY) << self.hash_bits)
     }
 
     /// What kernels get for a copy at `address`, whose low bits are free to hold the hash's shift.

@@ -3,7 +3,8 @@
 use std::mem::offset_of;
 
 use super::abi::{
-    self, ARGUMENT_HEADER_WORDS, HASH_FACTOR, Leeway, MAY_STRADDLE, QUERY, Query, TABLE_HEADER_BYTES, WORDS_PER_POINTER,
+    self, ARGUMENT_HEADER_WORDS, HASH_FACTOR, Leeway, MAY_STRADDLE, QUERY, Query, TABLE_HEADER_BYTES, VACANT,
+    WORDS_PER_POINTER,
 };
 use super::emit::Emitter;
 use super::values::move_opcode;
@@ -198,13 +199,16 @@ impl Emitter<'_, '_> {
         );
         put!(self.out, "cvt.u32.u64 {shift}, {handle}; and.b32 {shift}, {shift}, 31; shr.u32 {hash}, {hash}, {shift};");
         put!(self.out, "and.b64 {table}, {handle}, -32; mad.wide.u32 {slot}, {hash}, 16, {table};");
-        let load = format!("ld.global.nc.v2.u64 {{{low}, {high}}}, [{slot}+{TABLE_HEADER_BYTES}];");
-        put!(self.out, "{load} mov.b32 {leeway}, 0;");
-        let starts_there = self.out.compute(1, "setp.eq.u64", format_args!("{pointer}, {low}"));
-        put!(self.out, "@{starts_there} bra {done};");
-        // A start whose slot was taken has the next.
-        put!(self.out, "add.s64 {slot}, {slot}, 16; {load} setp.eq.u64 {starts_there}, {pointer}, {low};");
-        put!(self.out, "@{starts_there} bra {done};");
+        let probe = self.out.new_label("probe");
+        put!(self.out, "mov.b32 {leeway}, 0;");
+        self.out.label(&probe);
+        put!(self.out, ".pragma \"nounroll\";");
+        put!(self.out, "ld.global.nc.v2.u64 {{{low}, {high}}}, [{slot}+{TABLE_HEADER_BYTES}];");
+        let differs = self.out.compute(1, "setp.ne.u64", format_args!("{pointer}, {low}"));
+        // A start whose slot was taken has one of the next.
+        let goes_on = self.out.compute(1, "setp.ne.and.u64", format_args!("{low}, {VACANT}, {differs}"));
+        put!(self.out, "add.s64 {slot}, {slot}, 16; @{goes_on} bra {probe};");
+        put!(self.out, "@!{differs} bra {done};");
         self.search(pointer, limits);
         self.out.label(done);
         self.looks_up = true;

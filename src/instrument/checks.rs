@@ -89,18 +89,34 @@ impl Emitter<'_, '_> {
         }
     }
 
-    /// True if the whole group is certainly fine. False decides nothing.
-    pub(super) fn fast_check(&mut self, group: &Group, instruction: &Instruction) -> Temp {
+    /// True if the whole group is certainly fine. False decides nothing, unless the check `must_be_exact`.
+    pub(super) fn fast_check(&mut self, group: &Group, instruction: &Instruction, must_be_exact: bool) -> Temp {
         let access = &self.facts.ssa.accesses[group.members[0]];
-        let limits = self.limits_for(access, instruction);
-        let (base, offset) = match self.values.base_and_offset(access.address) {
+        let root = self.facts.origins.of(access.address, access.space.into()).map(|origin| origin.root);
+        let gated = root.zip(group.span.as_ref());
+        if let Some(passes) = gated.and_then(|(root, span)| self.gate_index(root, access, span, must_be_exact)) {
+            return passes;
+        }
+        let (base, full_offset) = match self.values.base_and_offset(access.address) {
             (base, offset) if access.line > self.line => (self.value(base), offset),
             _ => self.base(access, instruction),
         };
-        let aligned = self.is_aligned(access, base, offset);
-        let offset = i64::from(offset as i32);
-        if let Some(span) = &group.span {
-            return self.compare(base, &(span.start + offset..span.end + offset), limits, aligned);
+        let offset = i64::from(full_offset as i32);
+        let span = group.span.as_ref().map(|span| span.start + offset..span.end + offset);
+        if let Some((root, span)) = root.zip(span.as_ref()) {
+            let is_kept = self.facts.keeps_alignment(access.address, root, access.align);
+            let is_aligned = |this: &mut Self| match is_kept {
+                true => this.out.compute(1, "mov.pred", 1),
+                false => this.is_aligned(access, base, full_offset),
+            };
+            let align = if is_kept { access.align } else { 1 };
+            if let Some(passes) = self.gate_address(root, base, span, align, is_aligned) {
+                return passes;
+            }
+        }
+        let (limits, aligned) = (self.limits_for(access, instruction), self.is_aligned(access, base, full_offset));
+        if let Some(span) = span {
+            return self.compare(base, &span, limits, aligned);
         }
         let size = self.value(access.size);
         let wide_size = self.out.compute(64, "cvt.u64.u32", size);
@@ -123,12 +139,14 @@ impl Emitter<'_, '_> {
         let (repeat, joined) = (self.out.new_label("exact"), self.out.new_label("joined"));
         let (mut groups, mut verdicts, mut all_pass) = (segment.groups.iter().peekable(), FxHashMap::default(), None);
         let mut has_branched = false;
+        let is_conclusive = segment.groups.iter().all(|group| self.is_conclusive(&accesses[group.members[0]]));
+        let is_dead_end = is_conclusive && !self.must_rejoin();
         for (line, instruction) in self.function.instructions(segment.lines.clone()) {
             self.move_to(line);
             while let Some(group) =
                 groups.next_if(|group| accesses[group.members[0]].line == line || line == segment.commit)
             {
-                let mut passes = self.fast_check(group, instruction);
+                let mut passes = self.fast_check(group, instruction, is_dead_end);
                 verdicts.extend(group.members.iter().map(|&member| (accesses[member].line, passes)));
                 if let Some((guard, wanted)) = instruction.guard {
                     let idle = self.out.compute(1, if wanted { "not.pred" } else { "mov.pred" }, self.name(guard));
@@ -155,10 +173,10 @@ impl Emitter<'_, '_> {
 
         self.out.is_cold = true;
         self.out.label(repeat);
-        let is_conclusive = segment.groups.iter().all(|group| self.is_conclusive(&accesses[group.members[0]]));
         if !is_conclusive {
             self.begin_queries();
         }
+        self.near_halt = (is_conclusive && !is_dead_end).then(|| self.out.new_label("stop"));
         saved.iter().for_each(|(name, copy)| put!(self.out, "mov.{} {name}, {copy};", copy.kind()));
         for (line, instruction) in self.function.instructions(segment.lines.clone()) {
             self.move_to(line);
@@ -168,9 +186,14 @@ impl Emitter<'_, '_> {
                 self.follow_writes(line);
             }
         }
-        if is_conclusive {
+        if is_dead_end {
             put!(self.out, "exit;");
         } else {
+            put!(self.out, "bra {joined};");
+        }
+        if let Some(stop) = self.near_halt.take() {
+            self.out.label(stop);
+            self.emit_stop();
             put!(self.out, "bra {joined};");
         }
         self.out.is_cold = false;

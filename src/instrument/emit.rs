@@ -9,6 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Unit;
 use super::abi::{QUERY, Query};
 use super::bounds::{Holder, Limits};
+use super::gates::Gate;
 use super::hoist::Hoist;
 use super::writer::{Moment, Temp, Writer, put};
 use crate::analysis::FunctionFacts;
@@ -19,6 +20,13 @@ use crate::program::{Effect, Function, Instruction, Line, Register, Unsupported}
 /// In one function. Beyond these, the driver's compiler takes from ten seconds to many minutes.
 const MAX_CHECKS: usize = 3000;
 const MAX_SLOW_CALLS: usize = 1000;
+
+pub(super) struct Body {
+    pub ptx: String,
+    /// It searches the table of buffers.
+    pub looks_up: bool,
+    pub gates: Vec<Gate>,
+}
 
 pub(super) struct Emitter<'e, 'a> {
     pub unit: &'e Unit<'e, 'a>,
@@ -37,6 +45,7 @@ pub(super) struct Emitter<'e, 'a> {
     /// Looked up inside a loop, where the last answer is tried first.
     pub remembered: BTreeSet<ValueId>,
     pub looks_up: bool,
+    pub gates: Vec<Gate>,
     pub obstacle: Option<Unsupported>,
     pub block: BlockId,
     pub line: usize,
@@ -46,6 +55,8 @@ pub(super) struct Emitter<'e, 'a> {
     /// The root and the address width whose bounds the query holds.
     pub asked_about: Option<(ValueId, u8)>,
     pub has_halt: bool,
+    pub near_halt: Option<String>,
+    pub parted: Vec<bool>,
     pub slow_calls: usize,
     phis: Vec<Vec<usize>>,
     /// The loops that have a second copy.
@@ -82,6 +93,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
             held: FxHashMap::default(),
             remembered: BTreeSet::new(),
             looks_up: false,
+            gates: Vec::new(),
             obstacle: None,
             block: 0,
             line: 0,
@@ -89,6 +101,8 @@ impl<'e, 'a> Emitter<'e, 'a> {
             bounded: FxHashMap::default(),
             asked_about: None,
             has_halt: false,
+            near_halt: None,
+            parted: crate::analysis::divergence::parted_blocks(&unit.program.functions[index], facts, index == 0),
             slow_calls: 0,
             phis,
             copied: FxHashSet::default(),
@@ -96,8 +110,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
         }
     }
 
-    /// Appends the body to `ptx`, and says whether it searches the table.
-    pub fn run(mut self, ptx: &mut String) -> Result<bool, Unsupported> {
+    pub fn run(mut self) -> Result<Body, Unsupported> {
         if self.unit.checked.count_ones(self.facts.first_site..self.facts.first_site + self.facts.ssa.accesses.len())
             > MAX_CHECKS
         {
@@ -119,20 +132,20 @@ impl<'e, 'a> Emitter<'e, 'a> {
         if self.has_halt {
             self.emit_halt();
         }
-        ptx.push_str("{\n");
-        self.declare_registers(ptx);
-        function.locals.iter().for_each(|&symbol| self.unit.declare(symbol, ptx));
+        let mut ptx = String::from("{\n");
+        self.declare_registers(&mut ptx);
+        function.locals.iter().for_each(|&symbol| self.unit.declare(symbol, &mut ptx));
         let mut start = self.forget_remembered();
         if self.index == 0 {
             _ = writeln!(ptx, "\t.local .align 8 .b8 $cg_query[{}];\n\t.reg .b32 {QUERY};", size_of::<Query>());
             _ = writeln!(start, "\tmov.u32 {QUERY}, $cg_query;");
         }
-        self.out.finish(function, &start, ptx);
+        self.out.finish(function, &start, &mut ptx);
         ptx.push_str("}\n");
         if self.slow_calls > MAX_SLOW_CALLS {
             return Err(Unsupported::TooManyChecks);
         }
-        self.obstacle.map_or(Ok(self.looks_up), Err)
+        self.obstacle.map_or(Ok(Body { ptx, looks_up: self.looks_up, gates: self.gates }), Err)
     }
 
     fn declare_registers(&self, ptx: &mut String) {
@@ -168,6 +181,12 @@ impl<'e, 'a> Emitter<'e, 'a> {
             .filter(move |index| self.unit.checked[self.facts.first_site + index] && !is_covered(index))
     }
 
+    /// Whether this is the copy of a loop that only runs when the test of its whole range fails.
+    pub fn is_in_fallback(&self) -> bool {
+        let (block, is_testing) = (&self.facts.flow.blocks[self.block], self.inside_copy.is_some());
+        !is_testing && block.innermost_loop.is_some_and(|id| self.copied.contains(&id))
+    }
+
     pub fn writes_at(&self, line: usize) -> &'e [(usize, Register, ValueId)] {
         let writes = &self.facts.ssa.writes;
         let later = &writes[writes.partition_point(|write| write.0 < line)..];
@@ -199,6 +218,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
         let header = blocks[0];
         self.out.label(format_args!("$cg_test{header}"));
         self.start_block(header);
+        self.inside_copy = Some((id, hoist.covered.into_iter().collect()));
         let mut passes = self.out.compute(1, "mov.pred", 1);
         for assumption in hoist.assumptions {
             let holds = self.value(assumption);
@@ -206,12 +226,14 @@ impl<'e, 'a> Emitter<'e, 'a> {
         }
         for swept in hoist.ranges {
             for end in swept.ends {
-                let (address, limits) = (self.value(end), self.limits(swept.root));
-                passes = self.compare(address, &swept.span, limits, passes);
+                let address = self.value(end);
+                passes = self.gate_address(swept.root, address, &swept.span, 1, |_| passes).unwrap_or_else(|| {
+                    let limits = self.limits(swept.root);
+                    self.compare(address, &swept.span, limits, passes)
+                });
             }
         }
         put!(self.out, "@!{passes} bra $cg_block{header};");
-        self.inside_copy = Some((id, hoist.covered.into_iter().collect()));
         blocks[1..].sort_unstable();
         for (position, &block) in blocks.iter().enumerate() {
             self.emit_block(block, blocks.get(position + 1).copied());

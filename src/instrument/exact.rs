@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use super::abi::{ALIGN_SHIFT, Fault, MAY_STRADDLE, NARROW, QUERY, Query};
+use super::abi::{ALIGN_SHIFT, CONSTANTS, Fault, MAY_STRADDLE, NARROW, QUERY, Query};
 use super::bounds::Limits;
 use super::emit::Emitter;
 use super::segments::Group;
@@ -65,15 +65,21 @@ impl Emitter<'_, '_> {
             let next = self.out.new_label("decided");
             if tries_fast {
                 let size = self.values.as_constant(self.facts.ssa.accesses[index].size);
-                let passes =
-                    self.fast_check(&Group { members: vec![index], span: size.map(|size| 0..size) }, instruction);
+                let group = Group { members: vec![index], span: size.map(|size| 0..size) };
+                let passes = self.fast_check(&group, instruction, true);
                 put!(self.out, "@{passes} bra {next};");
                 self.asked_about = None;
             }
             if halts {
                 self.fill_query(index, instruction);
-                put!(self.out, "bra {HALT};");
-                self.has_halt = true;
+                match &self.near_halt {
+                    Some(near) => put!(self.out, "bra {near};"),
+                    None if self.must_rejoin() => self.emit_stop(),
+                    None => {
+                        put!(self.out, "bra {HALT};");
+                        self.has_halt = true;
+                    }
+                }
             } else {
                 tries_fast.then(|| self.begin_queries());
                 self.fill_query(index, instruction);
@@ -151,8 +157,22 @@ impl Emitter<'_, '_> {
     pub(super) fn emit_halt(&mut self) {
         self.out.is_cold = true;
         self.out.label(HALT);
-        self.begin_queries();
-        self.decide();
+        self.emit_stop();
         put!(self.out, "exit;");
+    }
+
+    /// A way out that never comes back is cheapest, but hides from ptxas where a warp that has parted should meet.
+    pub(super) fn must_rejoin(&self) -> bool {
+        std::env::var("XM").is_ok_and(|mode| mode == "1") || self.parted[self.block]
+    }
+
+    /// Records the query as a bad access and ends the thread, though ptxas cannot tell that it does.
+    pub(super) fn emit_stop(&mut self) {
+        self.begin_queries();
+        let query = self.out.compute(32, "mov.u32", QUERY);
+        put!(self.out, "call __cuguard_stop, ({query});");
+        let log = self.out.compute(64, "ld.const.u64", format_args!("[{CONSTANTS}]"));
+        let always = self.out.compute(1, "setp.ne.u64", format_args!("{log}, 0"));
+        put!(self.out, "@{always} exit;");
     }
 }

@@ -102,6 +102,15 @@ impl Planner<'_> {
         }
     }
 
+    /// The unsigned quotient and remainder. ptxas would emit a whole division even for a power of two.
+    fn divided(&mut self, value: ValueId, by: i64) -> [ValueId; 2] {
+        let steps = match by.count_ones() {
+            1 => [(Op::Shr(false), by.ilog2().into()), (Op::And, by - 1)],
+            _ => [(Op::Div(false), by), (Op::Rem(false), by)],
+        };
+        steps.map(|(op, constant)| self.values.with_constant(op, value, constant))
+    }
+
     /// From the test at the loop's end, whose counter must move by a constant towards a fixed limit.
     fn last_iteration(&mut self) -> Option<ValueId> {
         let flow = &self.facts.flow;
@@ -120,9 +129,9 @@ impl Planner<'_> {
         let distance = self.values.binary(Op::Sub, b, a);
         let last = match relation {
             Relation::NotEqual => {
-                let left_over = self.values.with_constant(Op::Rem(false), distance, pace);
+                let left_over = self.divided(distance, pace)[1];
                 self.assume_among(left_over, 0, 0);
-                self.values.with_constant(Op::Div(false), distance, pace)
+                self.divided(distance, pace)[0]
             }
             Relation::Less(signed) | Relation::AtMost(signed) if pace > 0 && (a_pace? == 0 || b_pace? == 0) => {
                 // The counter must not wrap in the step that takes it past the limit.
@@ -132,7 +141,7 @@ impl Planner<'_> {
                 let (small, large) = if b_pace? == 0 { (b, ceiling) } else { (floor, a) };
                 self.assumptions.push(self.values.compare(Relation::AtMost(signed), small, large));
                 let room = self.values.with_constant(Op::Sub, distance, (relation == Relation::Less(signed)).into());
-                let steps = self.values.with_constant(Op::Div(false), room, pace);
+                let steps = self.divided(room, pace)[0];
                 let (goes_on, more, none) = (
                     self.values.compare(relation, a, b),
                     self.values.with_constant(Op::Add, steps, 1),

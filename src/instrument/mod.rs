@@ -9,6 +9,7 @@ mod bounds;
 mod checks;
 mod emit;
 mod exact;
+mod gates;
 mod hoist;
 mod print;
 mod segments;
@@ -18,8 +19,11 @@ mod writer;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
+use serde::{Deserialize, Serialize};
+
 use self::abi::{ARGUMENT_HEADER_WORDS, CONSTANTS, Constants, HITS, WORDS_PER_POINTER};
 use self::emit::Emitter;
+pub use self::gates::Gate;
 use crate::analysis::{Analysis, SiteSet};
 use crate::program::{Program, Symbol, SymbolId, SymbolKind, Unsupported};
 use crate::ptx::{Declaration, Space};
@@ -32,7 +36,7 @@ const STAND_INS: [(&str, &str); 2] =
 
 /// What a rewritten kernel may take for granted. Where a failed check can only be a bug and the program will be stopped,
 /// the thread records it and exits: with no way back from the slow path, ptxas makes much faster code.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Policy {
     /// The program is stopped at its first bad access.
     pub halts: bool,
@@ -56,6 +60,8 @@ struct Unit<'u, 'a> {
     first_constant: usize,
     first_site: usize,
     passed_pointers: usize,
+    /// In words.
+    room_for_gates: usize,
 }
 
 /// Where each parameter starts, and last where they end.
@@ -90,16 +96,16 @@ fn is_shared_with_original(variable: &Declaration) -> bool {
     variable.space == Space::Const || (variable.space == Space::Global && !is_copied)
 }
 
-/// How many pointers' bounds fit beside the kernel's own parameters, if cuguard's header does.
-pub fn room_for_pointers(program: &Program) -> Result<usize, Unsupported> {
+/// How many words fit beside the kernel's own parameters and cuguard's header, if that does.
+pub fn spare_words(program: &Program) -> Result<usize, Unsupported> {
     let limit: u64 = if program.version >= (8, 1) && program.module.architecture() >= 70 { 32764 } else { 4096 };
     let used = parameter_offsets(&program.functions[0].text.parameters).pop().unwrap_or(0).next_multiple_of(8);
     let words = (limit.saturating_sub(used) / 8) as usize;
-    Ok(words.checked_sub(ARGUMENT_HEADER_WORDS).ok_or(Unsupported::ParametersFull)? / WORDS_PER_POINTER)
+    words.checked_sub(ARGUMENT_HEADER_WORDS).ok_or(Unsupported::ParametersFull)
 }
 
 /// A module of rewritten kernels, whose symbols must have distinct names. Sites and variables are numbered through.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Rewritten {
     version: (u32, u32),
     /// The architecture and its name.
@@ -112,6 +118,8 @@ pub struct Rewritten {
     pub variables: Vec<String>,
     /// How many of the last kernel's pointer parameters have their bounds passed.
     pub passed_pointers: usize,
+    /// What follows those bounds.
+    pub gates: Vec<Gate>,
     /// Whether it searches the table of buffers even when no pointer has leeway.
     pub looks_up: bool,
 }
@@ -125,6 +133,8 @@ impl Rewritten {
         policy: Policy,
     ) -> Result<(), Unsupported> {
         let is_shared = |&symbol: &SymbolId| program.symbols[symbol].variable().is_some_and(is_shared_with_original);
+        let spare_words = spare_words(program)?;
+        let passed_pointers = analysis.pointer_parameters[0].len().min(spare_words / WORDS_PER_POINTER);
         let unit = Unit {
             program,
             analysis,
@@ -133,18 +143,21 @@ impl Rewritten {
             variables: (0..program.symbols.len()).filter(is_shared).collect(),
             first_constant: Constants::WORDS + self.variables.len(),
             first_site: self.sites,
-            passed_pointers: analysis.pointer_parameters[0].len().min(room_for_pointers(program)?),
+            passed_pointers,
+            room_for_gates: gates::MAX_GATE_WORDS.min(spare_words - WORDS_PER_POINTER * passed_pointers),
         };
         let mut ptx = unit.declarations();
         for index in (0..program.functions.len()).rev() {
-            _ = writeln!(ptx, "\n{}", unit.head(index));
-            self.looks_up |= Emitter::new(&unit, index).run(&mut ptx)?;
+            let body = Emitter::new(&unit, index).run()?;
+            _ = write!(ptx, "\n{}\n{}", unit.head(index, &body.gates), body.ptx);
+            (self.looks_up, self.gates) = (self.looks_up | body.looks_up, body.gates);
         }
         if !policy.has_tailored_calls {
             // A function whose address is taken gets standard calls.
             self.builtins.insert(
                 String::new(),
-                ".visible .global .u64 __cuguard_taken[2] = {__cuguard_decide, __cuguard_find};\n".into(),
+                ".visible .global .u64 __cuguard_taken[3] = {__cuguard_decide, __cuguard_find, __cuguard_stop};\n"
+                    .into(),
             );
         }
         self.kernels += &ptx;
@@ -187,7 +200,7 @@ impl Unit<'_, '_> {
             (0..symbols.len()).filter(|&id| matches!(symbols[id].kind, SymbolKind::ModuleVariable(_))).collect();
         variables.sort_by_key(|&id| symbols[id].variable().map(|variable| variable.name.as_ptr()));
         variables.into_iter().for_each(|id| self.declare(id, &mut ptx));
-        (1..self.program.functions.len()).for_each(|index| _ = writeln!(ptx, "{};", self.head(index)));
+        (1..self.program.functions.len()).for_each(|index| _ = writeln!(ptx, "{};", self.head(index, &[])));
         ptx
     }
 
@@ -206,14 +219,14 @@ impl Unit<'_, '_> {
     }
 
     /// The function's head, with cuguard's parameters after its own.
-    fn head(&self, index: usize) -> String {
+    fn head(&self, index: usize, gates: &[Gate]) -> String {
         let function = &self.program.functions[index];
         let list = |declared: &[Declaration]| -> Vec<String> {
             declared.iter().map(|each| format!("{} {}{}", each.prefix, each.name, each.suffix)).collect()
         };
         let mut parameters = list(&function.text.parameters);
         let kind = if index == 0 {
-            let words = ARGUMENT_HEADER_WORDS + WORDS_PER_POINTER * self.passed_pointers;
+            let words = ARGUMENT_HEADER_WORDS + WORDS_PER_POINTER * self.passed_pointers + gates::words(gates);
             parameters.push(format!(".param .align 8 .b8 __cuguard_arguments[{}]", 8 * words));
             ".visible .entry".into()
         } else {

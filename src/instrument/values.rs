@@ -28,7 +28,13 @@ impl Emitter<'_, '_> {
     }
 
     fn recompute(&mut self, value: Value, bits: u8) -> Temp {
-        let operands: Vec<_> = value.operands().into_iter().map(|operand| self.value(operand).to_string()).collect();
+        let mut operands: Vec<_> = value.operands().into_iter().map(|each| self.value(each).to_string()).collect();
+        // ptxas only avoids a real division if the divisor is written in the instruction.
+        if let Value::Binary(Op::Div(_) | Op::Rem(_), _, divisor) = value
+            && let Some(divisor) = self.values.as_constant(divisor).filter(|&divisor| divisor > 0)
+        {
+            operands[1] = divisor.to_string();
+        }
         let kind = if bits == 1 { "pred".into() } else { format!("b{}", bits.max(16)) };
         let bits_of = |id: ValueId| self.values[id].bits;
         let (opcode, sources) = match value {

@@ -37,6 +37,13 @@ fn violation(problem: String, help: impl Into<String>) -> Result<(), Violation> 
     Err(Violation { problem, help: help.into() })
 }
 
+/// The most registers with which as many warps fit on a multiprocessor as with `count`.
+pub fn registers_at_no_cost(count: u32) -> u32 {
+    // Each of its four schedulers has 512 for every lane, hands them out in eights, and runs at most 16 warps.
+    let warps = (512 / count.next_multiple_of(8).max(32)).max(2);
+    (512 / warps / 8 * 8).min(255)
+}
+
 impl DeviceLimits {
     /// The most registers that each thread of such a block can have.
     pub fn registers_for(&self, threads: u64) -> u32 {

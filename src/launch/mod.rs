@@ -6,7 +6,7 @@ mod runs;
 
 use std::fmt;
 
-pub use limits::{DeviceLimits, KernelLimits, Violation};
+pub use limits::{DeviceLimits, KernelLimits, Violation, registers_at_no_cost};
 pub use planner::{Arguments, BufferView, Plan, Planner};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

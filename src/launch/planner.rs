@@ -124,14 +124,22 @@ impl Planner {
                 scalar.bytes * 8,
             )
         }));
-        let repeated = self.latest.take().filter(|_| self.inputs == self.previous);
-        let in_run =
-            || self.runs.proved.as_ref().filter(|run| run.covers(&self.inputs)).and_then(|_| self.run_plan.clone());
-        let valid = |plan: Option<Arc<Plan>>| plan.filter(|plan| plan.holds(buffers));
-        let remembered =
-            valid(repeated).or_else(|| valid(in_run())).or_else(|| valid(self.known.get(&self.inputs[..]).cloned()));
-        let plan = remembered.unwrap_or_else(|| self.work_out(summary, buffers, workspace));
-        self.latest.insert(plan)
+        if workspace.is_none() {
+            self.forget_all_but_pointers(summary);
+        }
+        let valid = |plan: Option<&Arc<Plan>>| plan.filter(|plan| plan.holds(buffers)).cloned();
+        if self.inputs != self.previous || self.latest.as_ref().is_none_or(|plan| !plan.holds(buffers)) {
+            let in_run = self.run_plan.as_ref().filter(|_| self.runs.covers(&self.inputs));
+            let remembered = valid(in_run).or_else(|| valid(self.known.get(&self.inputs[..])));
+            self.latest = Some(remembered.unwrap_or_else(|| self.work_out(summary, buffers, workspace)));
+        }
+        self.latest.as_ref().expect("it was just set")
+    }
+
+    /// With no proofs, launches that only differ in the rest share a plan.
+    fn forget_all_but_pointers(&mut self, summary: &Summary) {
+        let ignored = self.inputs.iter_mut().enumerate().filter(|(position, _)| !summary.decides_bounds(*position));
+        ignored.for_each(|(_, input)| *input = 0);
     }
 
     /// The value that the latest launch gave one of the kernel's pointers.
@@ -157,9 +165,17 @@ impl Planner {
         let mut is_run = false;
         match workspace.filter(|_| is_worth_it) {
             Some(workspace) => {
+                // A run may leave as much to the device as the launch before did, if its bounds are the same.
+                let latest = self
+                    .latest
+                    .as_ref()
+                    .filter(|latest| latest.bounds == plan.bounds && latest.lookups == plan.lookups);
                 is_run = self.runs.extend(&self.inputs, &self.previous, |run| {
                     plan.prove(summary, &run.first, Some((&run.steps, run.count)), workspace);
-                    plan.verdict.unproved.is_clear()
+                    let keeps_bounds = || run.changed().all(|position| !summary.decides_bounds(position));
+                    let unproved = &plan.verdict.unproved;
+                    unproved.is_clear()
+                        || latest.is_some_and(|latest| unproved.is_subset(&latest.verdict.unproved) && keeps_bounds())
                 });
                 if !is_run {
                     plan.prove_once(summary, &self.inputs, buffers, workspace);

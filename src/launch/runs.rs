@@ -18,20 +18,29 @@ pub(super) struct Run {
 
 #[derive(Default)]
 pub(super) struct Runs {
-    pub proved: Option<Run>,
+    proved: Option<Run>,
     /// How the inputs changed at the last miss.
     last_steps: Vec<i64>,
     /// Misses to let pass before trying again, and how many that was last time.
     patience: (u32, u32),
 }
 
+fn changed(steps: &[i64]) -> impl Iterator<Item = usize> {
+    (0..steps.len()).filter(|&position| steps[position] != 0)
+}
+
 fn only_change(steps: &[i64]) -> Option<usize> {
-    let mut changed = (0..steps.len()).filter(|&position| steps[position] != 0);
+    let mut changed = changed(steps);
     changed.next().filter(|_| changed.next().is_none())
 }
 
 impl Run {
-    pub fn covers(&self, inputs: &[i64]) -> bool {
+    /// The positions of the inputs that are not the same throughout.
+    pub fn changed(&self) -> impl Iterator<Item = usize> {
+        changed(&self.steps)
+    }
+
+    fn covers(&self, inputs: &[i64]) -> bool {
         let moved = || inputs.iter().zip(&self.first).map(|(now, first)| now.wrapping_sub(*first)).zip(&self.steps);
         let nth = moved().find(|(_, step)| **step != 0).and_then(|(moved, &step)| moved.checked_div(step));
         let is_nth = |nth: i64| moved().all(|(moved, step)| step.checked_mul(nth) == Some(moved));
@@ -49,6 +58,11 @@ impl Run {
 }
 
 impl Runs {
+    /// Whether the run that was last accepted includes `inputs`.
+    pub fn covers(&self, inputs: &[i64]) -> bool {
+        self.proved.as_ref().is_some_and(|run| run.covers(inputs))
+    }
+
     /// After a miss: whether `prove` accepted a run that includes `inputs`.
     pub fn extend(&mut self, inputs: &[i64], previous: &[i64], mut prove: impl FnMut(&Run) -> bool) -> bool {
         let candidates = self.candidates(inputs, previous);
@@ -113,7 +127,7 @@ mod tests {
         };
         let miss = |value: &i64| {
             let inputs = vec![1, 1, 1, 32, 1, 1, 0, *value];
-            let is_covered = runs.proved.as_ref().is_some_and(|run| run.covers(&inputs));
+            let is_covered = runs.covers(&inputs);
             assert!(!is_covered || (0..1000).contains(value));
             _ = is_covered || runs.extend(&inputs, &previous, is_safe);
             previous = inputs;

@@ -9,8 +9,19 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{Buffer, Entry};
 use crate::stack::Event;
 
-/// Pools take memory from the driver in multiples of this, so no two share a page.
-const PAGE_BITS: u32 = 21;
+/// Pools take whole pages from the driver, so no two share one.
+const PAGE_BITS: u32 = super::PAGE.ilog2();
+
+/// What an allocator says about one block.
+pub struct Declaration {
+    pub start: u64,
+    /// Zero when it is freed.
+    pub size: u64,
+    pub reserved: u64,
+    pub event: Event,
+    /// A graph was being captured.
+    pub is_captured: bool,
+}
 
 #[derive(Default)]
 pub struct Blocks {
@@ -47,16 +58,16 @@ impl Blocks {
     }
 
     pub fn insert(&mut self, block: Buffer, is_captured: bool) {
-        self.remove_within(block.start..block.limit());
+        // Pools mostly hand out the same blocks again.
+        if self.entries.get(&block.start).is_none_or(|old| old.buffer.limit() < block.limit()) {
+            self.remove_within(block.start..block.limit());
+        }
         self.graph_pages.extend(pages(block.start..block.limit()).take_while(|_| is_captured));
         self.entries.insert(block.start, Entry { buffer: Arc::new(block), freed: None, is_released: false });
     }
 
     pub fn free(&mut self, start: u64, event: Event) {
-        self.entries
-            .get_mut(&start)
-            .into_iter()
-            .for_each(|entry| _ = entry.freed.get_or_insert_with(|| Arc::new(event)));
+        self.entries.get_mut(&start).into_iter().for_each(|entry| _ = entry.freed.get_or_insert(event));
     }
 
     /// The driver has handed the range out anew.

@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use padding::{RED_ZONE, footprint};
+pub use blocks::Declaration;
+pub use padding::{PAGE, RED_ZONE, footprint};
 pub use rules::{Misuse, NULL_REACH};
 
 use crate::instrument::abi::{Bounds, Leeway, TableEntry};
@@ -64,7 +65,7 @@ impl Buffer {
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub buffer: Arc<Buffer>,
-    pub freed: Option<Arc<Event>>,
+    pub freed: Option<Event>,
     /// The driver has the addresses back, and may have given them to something that cuguard does not track.
     pub is_released: bool,
 }
@@ -102,9 +103,14 @@ impl Memory {
     }
 
     /// A block outside any live buffer is ignored: cuguard could not tell when its memory goes.
-    pub fn insert_block(&mut self, block: Buffer, is_captured: bool) {
-        let end = block.start.checked_add(block.size).and_then(|end| end.checked_add(block.red_zone));
-        if self.find(block.start).zip(end).is_some_and(|(whole, end)| end <= whole.live().end) {
+    pub fn declare(&mut self, Declaration { start, size, reserved, event, is_captured }: Declaration) {
+        let end = start.checked_add(size.max(reserved));
+        if size == 0 {
+            self.blocks.free(start, event);
+        } else if self.find(start).zip(end).is_some_and(|(whole, end)| end <= whole.live().end) {
+            let red_zone = reserved.saturating_sub(size);
+            let block =
+                Buffer { start, size, red_zone, kind: Kind::PoolBlock, context: 0, stream: 0, allocated: event };
             self.blocks.insert(block, is_captured);
         }
     }
@@ -209,7 +215,7 @@ impl Memory {
 
     fn mark_freed(&mut self, start: u64, event: Event) -> Option<Arc<Buffer>> {
         let entry = self.entries.get_mut(&start).filter(|entry| entry.freed.is_none())?;
-        entry.freed = Some(Arc::new(event));
+        entry.freed = Some(event);
         self.padding.remove(&entry.buffer);
         Some(Arc::clone(&entry.buffer))
     }

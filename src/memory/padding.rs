@@ -6,7 +6,7 @@ use super::Buffer;
 pub const RED_ZONE: u64 = 256;
 /// The driver packs small buffers at this step into pages, and gives large ones whole pages.
 const GRANULE: u64 = 512;
-const PAGE: u64 = 2 << 20;
+pub const PAGE: u64 = 2 << 20;
 /// Red zones may always cost this much, and beyond it one part in `SHARE` of what the program uses.
 const FREE_ALLOWANCE: u64 = 128 << 20;
 const SHARE: u64 = 32;

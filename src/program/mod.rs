@@ -12,6 +12,7 @@ use std::ops::Range;
 
 pub use instruction::{Effect, Instruction, Operand};
 pub use location::Location;
+use serde::{Deserialize, Serialize};
 
 use crate::ptx::{Declaration, FunctionText, Module, Space, SyntaxError};
 
@@ -108,7 +109,7 @@ impl<'a> Symbol<'a> {
 }
 
 /// Why a kernel cannot be rewritten.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Unsupported {
     #[error("{0}")]
     Syntax(#[from] SyntaxError),

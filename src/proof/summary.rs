@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use crate::analysis::affine::is_invariant;
 use crate::analysis::flow::LoopId;
@@ -14,14 +15,14 @@ use crate::program::{Program, SymbolKind};
 pub const SHAPE_INPUTS: usize = 7;
 
 /// Bytes of a parameter that addresses or branches depend on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Scalar {
     pub index: usize,
     pub offset: u32,
     pub bytes: u8,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Extent {
     /// `None` for dynamic shared memory.
     pub size: Option<u64>,
@@ -30,7 +31,7 @@ pub(super) struct Extent {
     pub is_windowed: bool,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct BlockSummary {
     /// Only those that addresses or branches depend on.
     pub phis: Vec<usize>,
@@ -40,7 +41,7 @@ pub(super) struct BlockSummary {
     pub leads_to_access: bool,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct LoopSummary {
     /// Comparisons that are true whenever the loop goes round again.
     pub continues_if: Vec<(Relation, ValueId, ValueId)>,
@@ -48,6 +49,7 @@ pub(super) struct LoopSummary {
     pub recurrences: Vec<usize>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Summary {
     pub(super) facts: FunctionFacts,
     pub(super) symbols: Vec<Option<Extent>>,
@@ -69,6 +71,12 @@ pub struct Summary {
 }
 
 impl Summary {
+    /// Whether the input at `position` has a say in which buffers the launch may reach.
+    pub fn decides_bounds(&self, position: usize) -> bool {
+        self.pointers.iter().any(|pointer| pointer.1 == position)
+            || self.displacements.iter().any(|displacement| displacement.1 == position)
+    }
+
     pub fn of(program: &Program, analysis: &Analysis) -> Self {
         let facts = analysis.functions[0].clone();
         let values = &facts.ssa.values;

@@ -7,12 +7,14 @@ mod token;
 
 pub use declaration::{Declaration, Space, type_bits};
 pub use module::{FunctionText, Item, Module};
+use serde::{Deserialize, Serialize};
 pub use statement::{Kind, Statement, Statements};
 pub use token::{Cursor, Token};
 
 /// Text that is not PTX as cuguard knows it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("PTX line {line}: {problem}")]
+#[derive(Serialize, Deserialize)]
 pub struct SyntaxError {
     pub line: usize,
     pub problem: String,

@@ -28,10 +28,11 @@ pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
         );
     };
     build("c++", "fake/libcuda.cpp", "-std=c++17 -shared -fPIC -Wl,-Bsymbolic,-soname,libcuda.so.1 -o libcuda.so.1");
-    build("c++", "fake/client.cpp", "libcuda.so.1 -o linked");
+    build("cc", "fake/libnvrtc.c", "-shared -fPIC -o libnvrtc.so");
+    build("c++", "fake/client.cpp", "libcuda.so.1 libnvrtc.so -o linked");
     build("c++", "fake/client.cpp", "-DBY_DLSYM -o by-dlsym");
     build("c++", "fake/client.cpp", "-DBY_PROC_ADDRESS -o by-proc-address");
-    build("c++", "fake/client.cpp", "-shared -fPIC libcuda.so.1 -o plugin.so");
+    build("c++", "fake/client.cpp", "-shared -fPIC libcuda.so.1 libnvrtc.so -o plugin.so");
     build("cc", "fake/host.c", "-o host");
     nvcc(fixture("fake/kernels.cu"), "-arch=sm_90 -lineinfo -ptx", &folder.join("kernels.ptx"));
     nvcc(fixture("fake/kernels.cu"), "-arch=sm_90 -cubin", &folder.join("kernels.cubin"));

@@ -6,20 +6,12 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
-use framehop::{ExplicitModuleSectionInfo, Module, Unwinder};
+use framehop::{ExplicitModuleSectionInfo, FrameAddress, Module, Unwinder};
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
-use crate::stack::{MAX_FRAMES, Stack};
-
-/// A loaded program or library.
-#[derive(Clone)]
-pub struct Object {
-    /// Empty for the program itself.
-    pub path: String,
-    pub addresses: Range<u64>,
-    /// Added to the file's addresses when it was loaded.
-    pub bias: u64,
-}
+use crate::shim::os::Object;
+use crate::shim::stacks::{Addresses, MAX_FRAMES};
 
 #[derive(Default)]
 pub struct Loaded {
@@ -96,8 +88,9 @@ impl Loaded {
         };
         let whole = segments(libc::PT_LOAD).reduce(|all, each| all.start.min(each.start)..all.end.max(each.end))?;
         let addresses = whole.start.wrapping_add(bias)..whole.end.wrapping_add(bias);
-        self.objects.push(Object { path: name.to_string_lossy().into(), addresses: addresses.clone(), bias });
-        if addresses.contains(&(capture as *const () as u64)) {
+        let path = if name.is_empty() { "/proc/self/exe".into() } else { name.to_string_lossy().into() };
+        self.objects.push(Object { path, addresses: addresses.clone(), bias });
+        if addresses.contains(&(changes as *const () as u64)) {
             self.own = addresses.clone();
         }
         // SAFETY: the ranges lie in a loaded segment, and a list is not used once any object has been unloaded.
@@ -139,7 +132,7 @@ impl PerThread {
         Self { loaded: loaded(), cache: CacheX86_64::new(), stack: start as u64..start as u64 + size as u64 }
     }
 
-    fn walk(&mut self, [ip, sp, bp]: [u64; 3]) -> Stack {
+    fn walk(&mut self, [ip, sp, bp]: [u64; 3], trail: &mut Trail) -> Addresses {
         if self.loaded.changes != changes() {
             self.loaded = loaded();
         }
@@ -149,25 +142,48 @@ impl PerThread {
             // SAFETY: the address lies in the used part of this thread's stack.
             readable.contains(&address).then(|| unsafe { (address as *const u64).read_unaligned() }).ok_or(())
         };
-        let mut frames =
-            self.loaded.unwinder.iter_frames(ip, UnwindRegsX86_64::new(ip, sp, bp), &mut self.cache, &mut read);
-        let addresses = std::iter::from_fn(|| frames.next().ok()?).map(|frame| frame.address());
-        let mut stack = Stack::default();
-        let foreign = addresses.take(4 * MAX_FRAMES).skip_while(|address| self.loaded.own.contains(address));
-        stack.addresses.iter_mut().zip(foreign).for_each(|(slot, address)| *slot = address);
-        stack
+        let (mut at, mut registers) = (FrameAddress::from_instruction_pointer(ip), UnwindRegsX86_64::new(ip, sp, bp));
+        let callers = std::iter::from_fn(|| {
+            let address = self.loaded.unwinder.unwind_frame(at, &mut registers, &mut self.cache, &mut read).ok()??;
+            at = FrameAddress::from_return_address(address)?;
+            trail
+                .slots
+                .extend(Some((registers.sp().wrapping_sub(8), address)).filter(|slot| readable.contains(&slot.0)));
+            Some(address)
+        });
+        let mut addresses = Addresses::default();
+        let foreign = callers.take(4 * MAX_FRAMES).skip_while(|address| self.loaded.own.contains(address));
+        addresses.iter_mut().zip(foreign).for_each(|(slot, address)| *slot = address);
+        addresses
     }
 }
 
-#[inline(never)]
-pub fn capture() -> Stack {
-    let (ip, sp, bp);
-    // SAFETY: only reads three registers.
-    unsafe {
-        std::arch::asm!("lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp", out("rax") ip, out("rcx") sp, out("rdx") bp, options(nomem, nostack))
-    };
-    let remembered = THREAD
-        .try_with(|thread| Some(thread.try_borrow_mut().ok()?.get_or_insert_with(PerThread::new).walk([ip, sp, bp])));
-    // Static destructors run after the thread's own storage is gone.
-    remembered.ok().flatten().unwrap_or_else(|| PerThread::new().walk([ip, sp, bp]))
+/// Where on the stack a walk found each return address. While they are all still there, a new walk would find the same.
+#[derive(Default)]
+pub struct Trail {
+    top: u64,
+    slots: SmallVec<[(u64, u64); 12]>,
+}
+
+impl Trail {
+    /// Only for the thread that walked it last.
+    #[inline(never)]
+    pub fn walk_if_changed(&mut self) -> Option<Addresses> {
+        let (ip, sp, bp): (u64, u64, u64);
+        // SAFETY: only reads three registers.
+        unsafe {
+            std::arch::asm!("lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp", out("rax") ip, out("rcx") sp, out("rdx") bp, options(nomem, nostack))
+        };
+        // SAFETY: each slot lay in the used part of this thread's stack when that had the same top.
+        let is_there = |&(slot, address): &(u64, u64)| unsafe { (slot as *const u64).read_volatile() } == address;
+        if std::mem::replace(&mut self.top, sp) == sp && self.slots.iter().all(is_there) {
+            return None;
+        }
+        self.slots.clear();
+        let remembered = THREAD.try_with(|thread| {
+            Some(thread.try_borrow_mut().ok()?.get_or_insert_with(PerThread::new).walk([ip, sp, bp], self))
+        });
+        // Static destructors run after the thread's own storage is gone.
+        Some(remembered.ok().flatten().unwrap_or_else(|| PerThread::new().walk([ip, sp, bp], self)))
+    }
 }

@@ -1,0 +1,1 @@
+"""The pytest plug-in. The `cuguard` command itself is a native program."""

@@ -1,0 +1,90 @@
+//! What the shim needs from Linux.
+
+mod exports;
+mod lookup;
+mod torch;
+mod unwind;
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+pub use self::lookup::{DRIVER, driver_symbol, is_driver_symbol, load_driver, symbol_anywhere};
+pub use self::torch::{is_pool_allocating, watch_pools};
+pub use self::unwind::{Trail, loaded};
+use super::ffi::Ptr;
+use crate::finding::Foreign;
+use crate::settings::SUPERVISOR_VARIABLE;
+
+/// The file that a driver call names.
+pub fn path(name: Ptr<u8>) -> PathBuf {
+    OsStr::from_bytes(name.c_text()).into()
+}
+
+/// Whether `cuguard run` started some ancestor of this process instead of itself.
+pub fn is_descendant() -> bool {
+    std::env::var(SUPERVISOR_VARIABLE).is_ok_and(|id| id != std::os::unix::process::parent_id().to_string())
+}
+
+pub fn classify(address: u64) -> Foreign {
+    let Ok(maps) = std::fs::read("/proc/self/maps") else { return Foreign::Reserved };
+    let holding = |line: &str| {
+        let (start, rest) = line.split_once('-')?;
+        let (end, rest) = rest.split_once(' ')?;
+        let is_ordinary = rest.starts_with('r') && !rest.contains(" /dev/");
+        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+        range.contains(&address).then_some(if is_ordinary { Foreign::Host } else { Foreign::Reserved })
+    };
+    String::from_utf8_lossy(&maps).lines().find_map(holding).unwrap_or(Foreign::Unmapped)
+}
+
+/// Starts a thread that never takes the program's signals.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    // SAFETY: the sets are initialised by `sigfillset` and `pthread_sigmask` before they are read.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&raw mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut before);
+        let started = std::thread::Builder::new().name(name.into()).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, std::ptr::null_mut());
+        started.map(drop)
+    }
+}
+
+/// Has `exit::before_teardown` run ahead of the exit handlers that are registered so far.
+pub fn watch_exit() {
+    // SAFETY: the library is preloaded, so the handler's code outlives the program.
+    unsafe { libc::atexit(super::exit::before_teardown) };
+}
+
+pub fn in_forked_child(handler: extern "C" fn()) {
+    // SAFETY: as for `watch_exit`.
+    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+}
+
+/// Ends the process without running its exit handlers, but keeps what it has printed.
+pub fn exit_now(status: u8) -> ! {
+    // SAFETY: libc owns `stdout`. Flushing every stream could wait for a thread that is reading stdin.
+    unsafe {
+        unsafe extern "C" {
+            static stdout: *mut libc::FILE;
+        }
+        libc::fflush(stdout);
+        libc::_exit(status.into())
+    }
+}
+
+extern "C" fn at_unload() {
+    unsafe extern "C" {
+        safe fn fcloseall() -> libc::c_int;
+    }
+    if let Some(status) = super::exit::conclude() {
+        // As `exit` would after the last handler: writes out every stream, without waiting for their locks.
+        fcloseall();
+        exit_now(status);
+    }
+}
+
+/// Runs after the program's own exit handlers and destructors, which may still call the driver.
+#[cfg_attr(cuguard_shim, used, unsafe(link_section = ".fini_array"))]
+static AT_UNLOAD: extern "C" fn() = at_unload;

@@ -1,0 +1,127 @@
+//! Reads the calling thread's Python frames.
+//!
+//! Frameworks release the interpreter's lock before they launch or allocate, and taking it there could deadlock. A
+//! thread's own frames stand still while it is in native code, so they are read directly, without touching any count.
+
+use std::ffi::{CStr, c_int};
+use std::hash::{Hash, Hasher};
+use std::sync::LazyLock;
+
+use rustc_hash::FxHasher;
+
+use super::ffi::Ptr;
+use super::os;
+use crate::source::Place;
+use crate::stack::{Frame, PYTHON_OBJECT};
+
+const MAX_DEPTH: usize = 48;
+
+/// Offsets in CPython's private structures, from its headers.
+#[derive(Clone, Copy)]
+struct Layout {
+    /// From the thread's state to its innermost frame, through each pointer in turn.
+    innermost: &'static [usize],
+    previous: usize,
+    code: usize,
+    position: usize,
+    /// In the code object. Without it, the position is an index instead of a pointer.
+    instructions: Option<usize>,
+    /// In the code object; the function's name follows it.
+    file: usize,
+}
+
+fn layout(version: &str) -> Option<Layout> {
+    let newest = Layout { innermost: &[72], previous: 8, code: 0, position: 56, instructions: Some(208), file: 112 };
+    Some(match version.get(..5).filter(|_| !version.contains("free-threading"))? {
+        "3.10." => Layout { innermost: &[24], previous: 24, code: 32, position: 96, instructions: None, file: 104 },
+        "3.11." => Layout { innermost: &[56, 8], previous: 48, code: 32, instructions: Some(184), ..newest },
+        "3.12." => Layout { innermost: &[56, 0], instructions: Some(192), ..newest },
+        "3.13." => Layout { instructions: Some(200), ..newest },
+        "3.14." => newest,
+        _ => return None,
+    })
+}
+
+/// None of these functions needs the lock, or changes anything.
+struct Interpreter {
+    layout: Layout,
+    code_type: usize,
+    is_running: extern "C" fn() -> c_int,
+    this_thread: extern "C" fn() -> usize,
+    line_at: extern "C" fn(usize, c_int) -> c_int,
+    length_of: extern "C" fn(usize) -> isize,
+    character_of: extern "C" fn(usize, isize) -> u32,
+}
+
+static INTERPRETER: LazyLock<Option<Interpreter>> = LazyLock::new(|| {
+    fn function<F>(name: &CStr) -> Option<F> {
+        // SAFETY: each use gives the signature that Python.h declares for that name.
+        os::symbol_anywhere(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
+    }
+    // A build that traces references has longer objects.
+    os::symbol_anywhere(c"_Py_ForgetReference").is_none().then_some(())?;
+    Some(Interpreter {
+        layout: layout(&function::<extern "C" fn() -> Ptr<u8>>(c"Py_GetVersion")?().string())?,
+        code_type: os::symbol_anywhere(c"PyCode_Type")?,
+        is_running: function(c"Py_IsInitialized")?,
+        this_thread: function(c"PyGILState_GetThisThreadState")?,
+        line_at: function(c"PyCode_Addr2Line")?,
+        length_of: function(c"PyUnicode_GetLength")?,
+        character_of: function(c"PyUnicode_ReadChar")?,
+    })
+});
+
+/// The word at `offset` in a structure, unless either is zero.
+fn field(structure: usize, offset: usize) -> Option<usize> {
+    // SAFETY: the structures are the thread's own state and frames, and the code that those keep alive.
+    (structure != 0).then(|| unsafe { ((structure + offset) as *const usize).read() }).filter(|&word| word != 0)
+}
+
+impl Interpreter {
+    /// Each frame's code and the byte that it is at, innermost first.
+    fn positions(&self) -> impl Iterator<Item = (usize, c_int)> {
+        let Layout { innermost, previous, code, position, instructions, .. } = self.layout;
+        let thread = ((self.is_running)() != 0).then(|| (self.this_thread)());
+        let first = thread.and_then(|thread| innermost.iter().try_fold(thread, |outer, &at| field(outer, at)));
+        std::iter::successors(first, move |&frame| field(frame, previous)).take(MAX_DEPTH).filter_map(move |frame| {
+            // The low bits may be a tag, and the interpreter's own frames hold some other object.
+            let code = Some(field(frame, code)? & !7).filter(|&code| field(code, 8) == Some(self.code_type))?;
+            let position = field(frame, position).unwrap_or(0);
+            Some((
+                code,
+                instructions.map_or(position.wrapping_mul(2), |start| position.wrapping_sub(code + start)) as c_int,
+            ))
+        })
+    }
+
+    fn text(&self, code: usize, offset: usize) -> String {
+        let Some(string) = field(code, offset) else { return String::new() };
+        let character = |index| char::from_u32((self.character_of)(string, index)).unwrap_or('?');
+        (0..(self.length_of)(string)).map(character).collect()
+    }
+}
+
+pub fn is_present() -> bool {
+    INTERPRETER.is_some()
+}
+
+/// A number that differs between stacks; `None` on a thread that runs no Python.
+pub fn fingerprint() -> Option<u64> {
+    let (interpreter, mut hasher) = (INTERPRETER.as_ref()?, None);
+    for (code, at) in interpreter.positions() {
+        let hasher = hasher.get_or_insert_with(FxHasher::default);
+        // Another function's code can take a freed one's place.
+        (code, at, field(code, interpreter.layout.file)).hash(hasher);
+    }
+    hasher.map(|hasher| hasher.finish())
+}
+
+pub fn frames() -> Vec<Frame> {
+    let Some(interpreter) = INTERPRETER.as_ref() else { return Vec::new() };
+    let describe = |(code, at)| {
+        let [file, symbol] = [0, 8].map(|after| interpreter.text(code, interpreter.layout.file + after));
+        let line = (interpreter.line_at)(code, at).try_into().ok().filter(|_| file != "<shim>")?;
+        Some(Frame { symbol, place: Some(Place { file, line }), object: PYTHON_OBJECT.into() })
+    };
+    interpreter.positions().filter_map(describe).collect()
+}

@@ -1,0 +1,102 @@
+//! Takes host stacks. Each distinct one is kept once, so that launches and buffers only hold its number.
+
+use std::hash::BuildHasher;
+use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::{os, python, symbols};
+use crate::source::file_name;
+use crate::stack::{Frame, Stack};
+
+pub const MAX_FRAMES: usize = 20;
+/// Return addresses, innermost first, padded with zeros.
+pub type Addresses = [u64; MAX_FRAMES];
+
+/// Of each language. Further ones are reported as an unknown place, which bounds memory.
+const MAX_KEPT: usize = 1 << 16;
+const RECENT: usize = 1024;
+/// Without the `lib` that Linux puts first.
+const VENDOR_LIBRARIES: &[&str] =
+    &["cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "cutensor", "npp", "nvjpeg", "nvinfer", "nccl"];
+
+struct Kept<T> {
+    by_number: LazyLock<Mutex<FxHashMap<u64, T>>>,
+    /// Some of the numbers, which spares a repeated stack the lock.
+    recent: [AtomicU64; RECENT],
+}
+
+static NATIVE: Kept<Addresses> = Kept::new();
+static PYTHON: Kept<Vec<Frame>> = Kept::new();
+
+impl<T: Clone> Kept<T> {
+    const fn new() -> Self {
+        Self { by_number: LazyLock::new(Mutex::default), recent: [const { AtomicU64::new(0) }; RECENT] }
+    }
+
+    fn keep(&self, number: u64, make: impl FnOnce() -> T) -> u64 {
+        let recent = &self.recent[number as usize % RECENT];
+        if recent.load(Relaxed) != number {
+            let mut by_number = self.by_number.lock();
+            if by_number.len() < MAX_KEPT {
+                by_number.entry(number).or_insert_with(make);
+            }
+            recent.store(number, Relaxed);
+        }
+        number
+    }
+
+    fn get(&self, number: u64) -> Option<T> {
+        self.by_number.lock().get(&number).cloned()
+    }
+}
+
+/// The stack that was last taken at one place, with what it takes to tell quickly that it is the same again.
+#[derive(Default)]
+pub struct Remembered {
+    trail: os::Trail,
+    native: u64,
+}
+
+impl Remembered {
+    fn native(&mut self) -> u64 {
+        if let Some(addresses) = self.trail.walk_if_changed() {
+            self.native = NATIVE.keep(FxBuildHasher.hash_one(addresses), || addresses);
+        }
+        self.native
+    }
+
+    /// For launches. Under Python, the native frames are many, slow to take, and tell the programmer little.
+    pub fn capture(&mut self) -> Stack {
+        if python::is_present() { in_python() } else { Stack { native: self.native(), python: 0 } }
+    }
+}
+
+pub fn in_python() -> Stack {
+    Stack { native: 0, python: python::fingerprint().map_or(0, |number| PYTHON.keep(number, python::frames)) }
+}
+
+pub fn capture() -> Stack {
+    Stack { native: Remembered::default().native(), ..in_python() }
+}
+
+pub fn symbolize(stack: &Stack) -> Vec<Frame> {
+    PYTHON.get(stack.python).unwrap_or_else(|| symbols::name(&addresses(stack)))
+}
+
+pub fn addresses(stack: &Stack) -> Addresses {
+    NATIVE.get(stack.native).unwrap_or_default()
+}
+
+pub fn is_vendor_library(object: &os::Object) -> bool {
+    let name = file_name(&object.path).trim_start_matches("lib");
+    VENDOR_LIBRARIES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Whether one of NVIDIA's libraries made the call.
+pub fn is_vendors(stack: &Stack) -> bool {
+    addresses(stack).into_iter().filter_map(os::object_at).any(|object| is_vendor_library(&object))
+}

@@ -1,0 +1,179 @@
+//! Checks of a kernel's arguments against limits that the host works out at each launch, so that a thread only compares.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::abi::{ARGUMENT_HEADER_WORDS, Bounds, WORDS_PER_POINTER};
+use super::emit::Emitter;
+use super::writer::Temp;
+use crate::analysis::access::Access;
+use crate::analysis::value::{Value, ValueId};
+
+/// More would make each launch's arguments noticeably longer.
+pub(super) const MAX_GATE_WORDS: usize = 48;
+/// Below this, no offset or scaled index can wrap.
+const MAX_REACH: i64 = 1 << 30;
+
+/// What a gate lets through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Tested {
+    /// Two words: the first and the last address.
+    Address,
+    /// One word: the first and the last 32-bit index.
+    Index { scale: i64, signed: bool },
+    /// One word: how many indices from zero up. That halves the work, but a negative index fails though it may be fine.
+    Count { scale: i64, signed: bool },
+}
+
+/// The values for which `span`, counted from the address or from the indexed element, is inside a pointer's bounds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gate {
+    /// By position among the kernel's pointers.
+    pub pointer: usize,
+    tested: Tested,
+    span: Range<i64>,
+    /// Nothing passes unless the pointer is a multiple of this.
+    align: u32,
+}
+
+impl Gate {
+    fn words(&self) -> usize {
+        if self.tested == Tested::Address { 2 } else { 1 }
+    }
+
+    /// Appends the gate's words for one launch.
+    pub fn encode(&self, pointer: u64, Bounds { range, .. }: &Bounds, words: &mut impl Extend<u64>) {
+        let range = if pointer.is_multiple_of(self.align.into()) { range } else { &(0..0) };
+        let [first, last] = [(range.start, self.span.start), (range.end, self.span.end)]
+            .map(|(limit, offset)| limit.cast_signed().wrapping_sub(offset));
+        let (Tested::Index { scale, signed } | Tested::Count { scale, signed }) = self.tested else {
+            return words.extend([first, last].map(i64::cast_unsigned));
+        };
+        let [first, last] = [first, last].map(|address| address.wrapping_sub_unsigned(pointer));
+        let (least, most) = if signed { (i32::MIN.into(), i32::MAX.into()) } else { (0, u32::MAX.into()) };
+        let first = first.saturating_add(scale - 1).div_euclid(scale).max(least);
+        let last = last.div_euclid(scale).min(most);
+        words.extend([match self.tested {
+            Tested::Count { .. } if first <= 0 => (last + 1).clamp(0, u32::MAX.into()).cast_unsigned(),
+            Tested::Count { .. } => 0,
+            _ if first <= last => u64::from(first as u32) | u64::from(last as u32) << 32,
+            _ => 1,
+        }]);
+    }
+}
+
+pub(super) fn words(gates: &[Gate]) -> usize {
+    gates.iter().map(Gate::words).sum()
+}
+
+impl Emitter<'_, '_> {
+    /// Where the gate's words are among the added arguments, if there is room for them.
+    fn place_gate(&mut self, root: ValueId, tested: Tested, span: Range<i64>, align: u32) -> Option<usize> {
+        let gate = Gate { pointer: self.passed_by_host(root)?, tested, span, align };
+        let position = self.gates.iter().position(|known| *known == gate).or_else(|| {
+            let is_wanted = !self.out.is_cold && !self.is_in_fallback();
+            (is_wanted && words(&self.gates) + gate.words() <= self.unit.room_for_gates).then(|| {
+                self.gates.push(gate);
+                self.gates.len() - 1
+            })
+        })?;
+        let before = ARGUMENT_HEADER_WORDS + WORDS_PER_POINTER * self.unit.passed_pointers;
+        Some(8 * (before + words(&self.gates[..position])))
+    }
+
+    fn gate_value(&mut self, bits: u8, at: usize) -> Temp {
+        self.out.compute(bits, format_args!("ld.param.u{bits}"), format_args!("[__cuguard_arguments+{at}]"))
+    }
+
+    fn is_between(&mut self, value: Temp, kind: &str, at: usize, also: Temp) -> Temp {
+        let [first, last] = [at, at + usize::from(value.bits() / 8)].map(|at| self.gate_value(value.bits(), at));
+        let above = self.out.compute(1, format_args!("setp.ge.and.{kind}"), format_args!("{value}, {first}, {also}"));
+        self.out.compute(1, format_args!("setp.le.and.{kind}"), format_args!("{value}, {last}, {above}"))
+    }
+
+    /// Whether `address + span` is inside the bounds of `root`, that is a multiple of `align`, and `also` holds.
+    pub(super) fn gate_address(
+        &mut self,
+        root: ValueId,
+        address: Temp,
+        span: &Range<i64>,
+        align: u32,
+        also: impl FnOnce(&mut Self) -> Temp,
+    ) -> Option<Temp> {
+        let at = (address.bits() == 64).then(|| self.place_gate(root, Tested::Address, span.clone(), align))??;
+        let also = also(self);
+        Some(self.is_between(address, "s64", at, also))
+    }
+
+    /// The whole check of `root[index]` with a 32-bit index. Unless it `must_be_exact`, a good access may fail it.
+    pub(super) fn gate_index(
+        &mut self,
+        root: ValueId,
+        access: &Access,
+        span: &Range<i64>,
+        must_be_exact: bool,
+    ) -> Option<Temp> {
+        let form = &self.facts.forms[access.address];
+        let &[a, b] = &form.terms[..] else { return None };
+        let (extended, scale) = [(a, b), (b, a)].into_iter().find(|(base, _)| *base == (root, 1))?.1;
+        let Value::Extend { signed, value: index } = self.values[extended].value else { return None };
+        let is_near = (1..MAX_REACH).contains(&scale) && (-MAX_REACH..MAX_REACH).contains(&form.constant);
+        if !is_near || self.values[index].bits != 32 || !self.facts.keeps_alignment(access.address, root, access.align)
+        {
+            return None;
+        }
+        let span = span.start + form.constant..span.end + form.constant;
+        let counts = !must_be_exact && self.unit.policy.has_exact_pointers && span.start >= 0;
+        let tested = if counts { Tested::Count { scale, signed } } else { Tested::Index { scale, signed } };
+        let (at, index) = (self.place_gate(root, tested, span, access.align)?, self.value(index));
+        if counts {
+            let count = self.gate_value(32, at);
+            return Some(self.out.compute(1, "setp.lt.u32", format_args!("{index}, {count}")));
+        }
+        let always = self.out.compute(1, "mov.pred", 1);
+        Some(self.is_between(index, if signed { "s32" } else { "u32" }, at, always))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::instrument::abi::Leeway;
+
+    #[test]
+    fn a_gate_passes_exactly_the_indices_that_are_inside() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let (scale, signed, start) = (rng.i64(1..20), rng.bool(), rng.i64(-40..40));
+            let (span, low) = (start..start + rng.i64(1..20), 1u64 << 40);
+            let size =
+                rng.u64(..100) + rng.choice([0, 0, scale.cast_unsigned() << 31, scale.cast_unsigned() << 32]).unwrap();
+            let pointer =
+                rng.choice([low, low + size, low - (scale.cast_unsigned() << 31), 0]).unwrap() + 2 * rng.u64(..30);
+            let (bounds, align) =
+                (Bounds { range: low..low + size, leeway: Leeway::None }, rng.choice([1, 4]).unwrap());
+            let encode = |tested| {
+                let mut words = Vec::new();
+                Gate { pointer: 0, tested, span: span.clone(), align }.encode(pointer, &bounds, &mut words);
+                words
+            };
+            let [between, count] =
+                [Tested::Index { scale, signed }, Tested::Count { scale, signed }].map(|each| encode(each)[0]);
+            let addresses = encode(Tested::Address);
+            let widen = |bits: u32| if signed { i64::from(bits.cast_signed()) } else { bits.into() };
+            for index in
+                [0, 1 << 31].into_iter().flat_map(|near: u32| (-120..120).map(move |by| near.wrapping_add_signed(by)))
+            {
+                let address = pointer.cast_signed() + widen(index) * scale;
+                let is_good = pointer.is_multiple_of(align.into())
+                    && address + span.start >= low.cast_signed()
+                    && address + span.end <= (low + size).cast_signed();
+                assert_eq!((widen(between as u32)..=widen((between >> 32) as u32)).contains(&widen(index)), is_good);
+                assert_eq!((addresses[0].cast_signed()..=addresses[1].cast_signed()).contains(&address), is_good);
+                let is_usual = pointer >= low && span.start >= 0 && index < 1 << 31;
+                assert!(if index < count as u32 { is_good } else { !is_good || !is_usual });
+            }
+        }
+    }
+}
