@@ -18,7 +18,7 @@ use super::{driver, reporter};
 use crate::analysis::SiteSet;
 use crate::instrument::{Policy, Rewritten};
 use crate::kernel::{Kernel, WhyWatched};
-use crate::launch::{KernelLimits, Plan, Planner};
+use crate::launch::{KernelLimits, Plan, Planner, Shape};
 use crate::proof::Workspace;
 use crate::source::demangle;
 use crate::tally::Counter;
@@ -168,16 +168,26 @@ impl Session {
 pub struct Memo {
     pub loaded: Arc<Loaded>,
     pub limits: KernelLimits,
+    /// The latest that was within the limits.
+    pub valid_shape: Option<Shape>,
     pub planner: Planner,
     pub variant: Option<Arc<Variant>>,
     pub stack: super::stacks::Remembered,
     revision: u64,
 }
 
+#[derive(PartialEq, Eq, Hash)]
+enum Use {
+    /// By the context and the handle.
+    Launched(u64, Handle),
+    /// By the address of its [`Loaded`]. A graph's nodes see pool blocks as they were when captured.
+    Replayed(usize),
+}
+
 #[derive(Default)]
 pub struct ThreadState {
-    memos: FxHashMap<(u64, Handle), Memo>,
-    pub shared: Scratch,
+    memos: FxHashMap<Use, Memo>,
+    shared: Scratch,
     revision: u64,
 }
 
@@ -194,16 +204,16 @@ thread_local! {
 }
 
 /// Static destructors launch after the thread's storage is gone, and get a fresh state each time.
-pub fn with_thread_state<T>(work: impl Fn(&mut ThreadState) -> T) -> T {
+pub fn with_thread_state<T>(mut work: impl FnMut(&mut ThreadState) -> T) -> T {
     let remembered = STATE.try_with(|state| state.try_borrow_mut().ok().map(|mut state| work(&mut state)));
     remembered.ok().flatten().unwrap_or_else(|| work(&mut ThreadState::default()))
 }
 
 impl Memo {
-    pub fn new(session: &Session, loaded: Arc<Loaded>) -> Option<Self> {
+    fn new(session: &Session, loaded: Arc<Loaded>) -> Option<Self> {
         let revision = session.revision.load(Relaxed);
         let (limits, planner, stack) = (loaded.limits().ok()?, Planner::default(), Default::default());
-        Some(Self { loaded, limits, planner, variant: None, stack, revision })
+        Some(Self { loaded, limits, valid_shape: None, planner, variant: None, stack, revision })
     }
 
     pub fn kernel(&mut self, session: &Session) -> Result<Arc<Kernel>, WhyWatched> {
@@ -213,18 +223,29 @@ impl Memo {
 
 impl ThreadState {
     pub fn memo(&mut self, session: &Session, context: &Context, handle: Handle) -> Option<(&mut Memo, &mut Scratch)> {
-        let (key, revision) = ((context.id, handle), session.revision.load(Relaxed));
+        self.find(session, Use::Launched(context.id, handle), || session.loaded(context, handle))
+    }
+
+    pub fn node_memo(&mut self, session: &Session, loaded: &Arc<Loaded>) -> Option<(&mut Memo, &mut Scratch)> {
+        self.find(session, Use::Replayed(Arc::as_ptr(loaded).addr()), || Some(Arc::clone(loaded)))
+    }
+
+    fn find(
+        &mut self,
+        session: &Session,
+        key: Use,
+        load: impl FnOnce() -> Option<Arc<Loaded>>,
+    ) -> Option<(&mut Memo, &mut Scratch)> {
+        let revision = session.revision.load(Relaxed);
         if std::mem::replace(&mut self.revision, revision) != revision {
             self.memos.retain(|_, memo| !memo.loaded.variants.lock().is_unloaded);
         }
         let memo = match self.memos.entry(key) {
             std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
-            std::collections::hash_map::Entry::Vacant(new) => {
-                new.insert(Memo::new(session, session.loaded(context, handle)?)?)
-            }
+            std::collections::hash_map::Entry::Vacant(new) => new.insert(Memo::new(session, load()?)?),
         };
         if std::mem::replace(&mut memo.revision, revision) != revision {
-            (memo.limits, memo.variant) = (memo.loaded.limits().ok()?, None);
+            (memo.limits, memo.valid_shape, memo.variant) = (memo.loaded.limits().ok()?, None, None);
         }
         Some((memo, &mut self.shared))
     }

@@ -58,8 +58,8 @@ static INTERPRETER: LazyLock<Option<Interpreter>> = LazyLock::new(|| {
         // SAFETY: each use gives the signature that Python.h declares for that name.
         os::symbol_anywhere(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
     }
-    // A build that traces references has longer objects.
-    os::symbol_anywhere(c"_Py_ForgetReference").is_none().then_some(())?;
+    // Up to 3.12, a build that traces references has longer objects.
+    os::symbol_anywhere(c"PyModule_Create2TraceRefs").is_none().then_some(())?;
     Some(Interpreter {
         layout: layout(&function::<extern "C" fn() -> Ptr<u8>>(c"Py_GetVersion")?().string())?,
         code_type: os::symbol_anywhere(c"PyCode_Type")?,

@@ -135,11 +135,7 @@ impl Variant {
     fn build(need: &Need, kernel: &Arc<Kernel>, checked: SiteSet) -> Result<Arc<Self>, WhyWatched> {
         let Need { session, context, most_registers, .. } = *need;
         let used_pointers = kernel.pointers_used_by(&checked);
-        let extra = if kernel.chases_pointers(&checked) {
-            EXTRA_REGISTERS
-        } else {
-            std::env::var("XH").map_or(0, |x| x.parse().unwrap())
-        };
+        let extra = if kernel.chases_pointers(&checked) { EXTRA_REGISTERS } else { 0 };
         let registers = registers_at_no_cost(need.own_registers + extra);
         let policy = Policy {
             halts: session.settings.halts(),

@@ -48,10 +48,11 @@ pub fn begin<'w>(
     let (mut padded, length) = ([0u8; 8 * NAME_WORDS], name.len().min(8 * NAME_WORDS));
     padded[..length].copy_from_slice(&name.as_bytes()[..length]);
     let head = [time, u64::from(thread) << 32 | arguments.len().min(ARGUMENTS) as u64, UNFINISHED];
-    let name = padded.as_chunks().0.iter().copied().map(u64::from_le_bytes);
-    slot.iter()
-        .zip(head.into_iter().chain(name).chain(arguments.iter().copied()))
-        .for_each(|(word, value)| word.store(value, Relaxed));
+    let store =
+        |at: usize, values: &[u64]| slot[at..].iter().zip(values).for_each(|(word, &value)| word.store(value, Relaxed));
+    store(0, &head);
+    store(head.len(), &bytemuck::cast::<_, [u64; NAME_WORDS]>(padded));
+    store(head.len() + NAME_WORDS, arguments);
     Slot(&slot[2])
 }
 

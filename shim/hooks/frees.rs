@@ -148,27 +148,31 @@ impl PoolUses {
         self.has_pools.store(true, Relaxed);
     }
 
+    pub fn has_pools(&self) -> bool {
+        self.has_pools.load(Relaxed)
+    }
+
     /// The start of each such buffer that a launch uses, with a site that does.
     pub fn borrowed(
         &self,
         session: &Session,
         stream: Handle,
-        pointers: impl FnOnce() -> Words,
+        pointers: &Words,
         plan: &Plan,
     ) -> SmallVec<[(u64, usize); 4]> {
-        if !self.has_pools.load(Relaxed) {
+        if !self.has_pools() {
             return SmallVec::new();
         }
-        let memory = session.buffers.read();
+        let memory = session.buffers.read_without_blocks();
         let is_borrowed = |buffer: &Buffer| {
             buffer.kind == Kind::StreamOrdered && (buffer.stream != stream || self.crosses_streams.load(Relaxed))
         };
         let buffer_of =
             |pointer| memory.find(pointer).filter(|entry| entry.freed.is_none() && is_borrowed(&entry.buffer));
-        pointers()
-            .into_iter()
+        pointers
+            .iter()
             .zip(&plan.verdict.used_at)
-            .filter_map(|((_, pointer), &site)| Some((buffer_of(pointer)?.buffer.start, site?)))
+            .filter_map(|(&(_, pointer), &site)| Some((buffer_of(pointer)?.buffer.start, site?)))
             .collect()
     }
 

@@ -15,7 +15,7 @@ use crate::shim::device::Lane;
 use crate::shim::driver;
 use crate::shim::ffi::{COOPERATIVE_ATTRIBUTE, Dimensions, Handle, KernelNode, KernelNodeStart, Ptr, RawArguments};
 use crate::shim::history::Record;
-use crate::shim::kernels::{Memo, Scratch};
+use crate::shim::kernels::{Loaded, ThreadState, with_thread_state};
 use crate::shim::session::Session;
 use crate::shim::variants::refused;
 use crate::stack::Event;
@@ -46,7 +46,7 @@ pub enum Work {
 }
 
 pub struct KernelWork {
-    pub memo: Memo,
+    pub loaded: Arc<Loaded>,
     pub context: &'static Context,
     /// As the program gave them: the function or kernel, and the context.
     handles: [Handle; 3],
@@ -56,6 +56,9 @@ pub struct KernelWork {
     is_cooperative: bool,
     /// What the executable now runs in place of the program's own kernel: the plan, and the table's handle.
     pub patched: Option<(Arc<Plan>, u64)>,
+    /// The driver's epoch, the stream and the position for which it was last decided, and the plan that it got.
+    decided_for: Option<(u64, Handle, usize)>,
+    plan: Option<Arc<Plan>>,
     pub tag: u32,
     pub tier: Counter,
     pub may_fault: bool,
@@ -131,25 +134,27 @@ impl KernelWork {
         let handle = if given.start.function == 0 { given.kernel } else { given.start.function };
         let describe = || {
             let context = session.context()?;
-            Some((context, Memo::new(session, session.loaded(context, handle)?)?))
+            Some((context, session.loaded(context, handle)?))
         };
-        let (context, mut memo) =
+        let (context, loaded) =
             if given.context == 0 { describe() } else { driver::inside(given.context, || Ok(describe())).ok()? }?;
         let mut arguments = Vec::new();
-        if let Ok(kernel) = memo.kernel(session) {
+        if let Ok(kernel) = loaded.kernel(session) {
             let own = given.start.arguments.laid_out(&kernel.parameter_offsets)?;
             arguments.extend(
                 kernel.parameter_sizes.iter().enumerate().map(|(index, &size)| own.pointer(index).bytes(size).to_vec()),
             );
         }
         Some(Box::new(Self {
-            memo,
+            loaded,
             context,
             handles: [given.start.function, given.kernel, given.context],
             dimensions: given.start.dimensions,
             arguments,
             is_cooperative: driver::kernel_node_attribute(node, COOPERATIVE_ATTRIBUTE).is_ok_and(|is_set| is_set != 0),
             patched: None,
+            decided_for: None,
+            plan: None,
             tag: session.history.new_node_tag(),
             tier: Counter::Watched,
             may_fault: true,
@@ -157,7 +162,7 @@ impl KernelWork {
     }
 
     pub fn record(&self, event: &Event, position: usize) -> Record {
-        let (loaded, shape) = (Arc::clone(&self.memo.loaded), self.dimensions.into());
+        let (loaded, shape) = (Arc::clone(&self.loaded), self.dimensions.into());
         Record {
             number: 0,
             loaded,
@@ -170,13 +175,26 @@ impl KernelWork {
         }
     }
 
+    fn seen(&self, occasion: &Occasion) -> Seen<'static> {
+        Seen { session: occasion.session, context: self.context, replayed: Some(self.loaded.function) }
+    }
+
     /// Makes the executable run this node in its best tier, given the buffers as they are now.
-    pub fn decide(&mut self, occasion: &Occasion, node: Option<Handle>, position: usize, scratch: &mut Scratch) {
+    pub fn decide(&mut self, occasion: &Occasion, node: Option<Handle>, position: usize) {
+        let now = (occasion.session.buffers.driver_epoch(), occasion.stream, position);
+        // Pools change their blocks between any two launches, but seldom those that a graph uses.
+        if self.decided_for.replace(now) == Some(now)
+            && self.plan.as_ref().is_none_or(|plan| plan.holds(&self.seen(occasion)))
+        {
+            return;
+        }
         let each: Vec<_> = self.arguments.iter().map(|bytes| Ptr::lend(bytes)).collect();
         let own = RawArguments { each: Ptr::lend(&each), extra: Ptr::default() };
-        let decided = driver::inside(self.context.handle, || Ok(self.patch(occasion, node, position, own, scratch)));
+        let decided = driver::inside(self.context.handle, || {
+            Ok(with_thread_state(|state| self.patch(occasion, node, position, own, state)))
+        });
         self.tier = decided.map_err(refused).flatten().unwrap_or_else(|why| {
-            self.memo.loaded.announce_watched(occasion.session, &why);
+            self.loaded.announce_watched(occasion.session, &why);
             Counter::Watched
         });
         if let Some(node) = node.filter(|_| self.tier != Counter::Checked && self.patched.take().is_some()) {
@@ -192,14 +210,14 @@ impl KernelWork {
         node: Option<Handle>,
         position: usize,
         own: RawArguments,
-        scratch: &mut Scratch,
+        state: &mut ThreadState,
     ) -> Result<Counter, WhyWatched> {
         let (session, context, shape) = (occasion.session, self.context, self.dimensions.into());
-        let kernel = self.memo.kernel(session)?;
+        let (memo, scratch) = state.node_memo(session, &self.loaded).ok_or(WhyWatched::FixedNode)?;
+        let kernel = memo.kernel(session)?;
         let arguments = own.laid_out(&kernel.parameter_offsets).ok_or(WhyWatched::OddArguments)?;
-        let seen = Seen { session, context, replayed: Some(self.memo.loaded.function) };
-        let (plan, tier) = self.memo.plan(seen, &kernel, &shape, &arguments, &mut scratch.workspace);
-        self.may_fault = kernel.may_fault;
+        let (plan, tier) = memo.plan(self.seen(occasion), &kernel, &shape, &arguments, &mut scratch.workspace);
+        (self.plan, self.may_fault) = (Some(Arc::clone(&plan)), kernel.may_fault);
         if tier == Counter::Proved {
             return Ok(tier);
         }
@@ -208,8 +226,8 @@ impl KernelWork {
             .filter(|_| driver::stream_context(occasion.stream) == Ok(context.handle))
             .ok_or(WhyWatched::FixedNode)?;
         let lane: &Lane = scratch.lane(session, context, occasion.stream).map_err(refused)?;
-        let record = Record { words: self.memo.pointer_words(&kernel), ..self.record(occasion.event, position) };
-        let variant = self.memo.variant_for(session, context, &plan, &shape, self.is_cooperative)?;
+        let record = Record { words: memo.pointer_words(&kernel), ..self.record(occasion.event, position) };
+        let variant = memo.variant_for(session, context, &plan, &shape, self.is_cooperative)?;
         let table = variant.table(session, context, lane, &plan).map_err(refused)?;
         if self.patched.as_ref().is_none_or(|(applied, handle)| !Arc::ptr_eq(applied, &plan) || *handle != table) {
             session.history.set_node(self.tag, Some((record, Arc::clone(occasion.first_number))));

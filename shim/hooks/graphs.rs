@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::copies;
 use super::graph_nodes::{self, KernelWork, Node, Occasion, Work};
@@ -15,9 +16,10 @@ use crate::shim::dispatch::Call;
 use crate::shim::driver;
 use crate::shim::ffi::{Handle, KernelNode, Ptr, Status};
 use crate::shim::history::Record;
-use crate::shim::kernels::with_thread_state;
 use crate::shim::reporter::TierCounts;
 use crate::shim::session::Session;
+use crate::shim::stacks;
+use crate::stack::Event;
 use crate::tally::Counter;
 
 /// Such an executable would have to be uploaded again after each change.
@@ -34,6 +36,8 @@ struct Share {
 struct Executable {
     graph: Handle,
     nodes: Vec<Node>,
+    /// The nodes that each handle stands for: one, or a child graph's. Made when first needed.
+    positions: FxHashMap<Handle, SmallVec<[usize; 1]>>,
     /// The buffers' epoch and the stream for which the nodes were last decided.
     decided_for: Option<(u64, Handle)>,
     /// How many kernel nodes are enabled.
@@ -104,6 +108,7 @@ pub fn instantiated(
 pub fn updated(session: &Session, call: &Call, status: Status, executable: Handle, graph: Handle) -> Status {
     session.graphs.change(status, executable, |executable| {
         let old = std::mem::replace(&mut executable.nodes, read(session, call, graph));
+        executable.positions.clear();
         // The driver pairs nodes by their place in the graph. Only if both list them alike is that pairing known.
         let is_alike = old.iter().map(|node| &node.structure).eq(executable.nodes.iter().map(|node| &node.structure));
         executable.nodes.iter_mut().for_each(|node| node.handle = None);
@@ -123,13 +128,12 @@ pub fn node_changed(
     given: Option<KernelNode>,
 ) -> Status {
     session.graphs.change(status, executable, |executable| {
-        for node in
-            executable.nodes.iter_mut().filter(|node| node.handle == Some(handle) || node.parent == Some(handle))
-        {
+        for position in executable.positions_of(handle) {
+            let node = &mut executable.nodes[position];
             let work =
                 given.and_then(|given| KernelWork::new(session, handle, &given)).map_or(Work::Other, Work::Kernel);
             if let (Work::Kernel(old), Work::Other) = (&node.work, &work) {
-                old.memo.loaded.announce_watched(session, &WhyWatched::FixedNode);
+                old.loaded.announce_watched(session, &WhyWatched::FixedNode);
             }
             discard(session, std::mem::replace(&mut node.work, work));
         }
@@ -139,10 +143,9 @@ pub fn node_changed(
 pub fn node_enabled(session: &Session, status: Status, executable: Handle, handle: Handle, is_enabled: bool) -> Status {
     session.graphs.change(status, executable, |executable| {
         executable
-            .nodes
-            .iter_mut()
-            .filter(|node| node.handle == Some(handle))
-            .for_each(|node| node.is_enabled = is_enabled);
+            .positions_of(handle)
+            .into_iter()
+            .for_each(|position| executable.nodes[position].is_enabled = is_enabled);
     })
 }
 
@@ -150,7 +153,9 @@ pub fn node_destroyed(session: &Session, status: Status, handle: Handle) -> Stat
     let executables: Vec<_> = session.graphs.executables.lock().values().filter(|_| status.is_ok()).cloned().collect();
     for executable in executables {
         let is_gone = |node: &&mut Node| node.handle == Some(handle) || node.parent == Some(handle);
-        executable.lock().nodes.iter_mut().filter(is_gone).for_each(|node| node.handle = None);
+        let mut executable = executable.lock();
+        executable.nodes.iter_mut().filter(is_gone).for_each(|node| node.handle = None);
+        executable.positions.clear();
     }
     status
 }
@@ -181,20 +186,29 @@ pub fn destroy_executable(session: &Session, handle: Handle, real: impl FnOnce()
 }
 
 impl Executable {
+    fn positions_of(&mut self, handle: Handle) -> SmallVec<[usize; 1]> {
+        if self.positions.is_empty() {
+            for (position, node) in self.nodes.iter().enumerate() {
+                node.handle
+                    .into_iter()
+                    .chain(node.parent)
+                    .for_each(|name| self.positions.entry(name).or_default().push(position));
+            }
+        }
+        self.positions.get(&handle).cloned().unwrap_or_default()
+    }
+
     fn decide(&mut self, session: &'static Session, call: &Call, executable: Handle, stream: Handle) {
-        let event = call.event();
+        let event = Event { call: call.name(), stack: stacks::Remembered::default().capture() };
         let occasion = Occasion { session, executable, stream, event: &event, first_number: &self.first_number };
         (self.kernels, self.tiers, self.suspect, self.has_bad_copy) = Default::default();
         for node in self.nodes.iter_mut().filter(|node| node.is_enabled) {
             match &mut node.work {
                 Work::Kernel(kernel) => {
                     self.kernels += 1;
-                    let (position, cell) = (self.kernels, std::cell::RefCell::new(kernel));
-                    with_thread_state(|state| {
-                        cell.borrow_mut().decide(&occasion, node.handle, position, &mut state.shared)
-                    });
-                    let kernel = cell.into_inner();
-                    let (counts, tier) = (&kernel.memo.loaded.launches, kernel.tier);
+                    let position = self.kernels;
+                    kernel.decide(&occasion, node.handle, position);
+                    let (counts, tier) = (&kernel.loaded.launches, kernel.tier);
                     let share = self.tiers.entry((Arc::as_ptr(counts).addr(), tier as u8));
                     share.or_insert_with(|| Share { counts: Arc::clone(counts), tier, nodes: 0 }).nodes += 1;
                     if kernel.may_fault || kernel.tier == Counter::Watched || session.times_launches(kernel.context) {
@@ -220,8 +234,8 @@ pub fn launch(
     else {
         return real();
     };
-    let now = Some((session.buffers.epoch(), stream));
-    if std::mem::replace(&mut executable.decided_for, now) != now {
+    let now = (session.buffers.epoch(), stream);
+    if executable.decided_for.replace(now) != Some(now) {
         executable.decide(session, call, handle, stream);
     }
     if executable.has_bad_copy {

@@ -68,9 +68,8 @@ pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Su
     let Some(context) = session.context() else { return original() };
     with_thread_state(|state| {
         let Some((memo, scratch)) = state.memo(session, context, request.function) else { return original() };
+        let is_valid = memo.valid_shape == Some(request.shape) || is_valid(context, memo, request.shape);
         // A captured launch is left as it is, and gets its tier each time its graph is launched.
-        let is_valid =
-            context.limits.check(&memo.limits, &request.shape).is_ok() || is_valid_now(context, memo, request);
         let is_captured = session.is_capturing(request.stream);
         let dispatch =
             Dispatch { session, context, request, submit, number: session.history.number((!is_captured).into()) };
@@ -87,8 +86,9 @@ pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Su
 }
 
 /// By the time of a replay, a pool will have handed the same addresses out as other blocks.
-fn note_captured_blocks(session: &Session, memo: &mut Memo, request: &Request) -> Option<()> {
-    let kernel = memo.kernel(session).ok()?;
+#[cold]
+fn note_captured_blocks(session: &Session, memo: &Memo, request: &Request) -> Option<()> {
+    let kernel = memo.loaded.kernel(session).ok()?;
     let arguments = request.arguments.laid_out(&kernel.parameter_offsets)?;
     let pointers = kernel.summary.pointers.iter().map(|(pointer, _)| arguments.read(pointer.index, pointer.offset, 8));
     session
@@ -97,11 +97,15 @@ fn note_captured_blocks(session: &Session, memo: &mut Memo, request: &Request) -
     Some(())
 }
 
-/// The kernel's attributes may have been changed in a way that no hook saw.
-#[cold]
-fn is_valid_now(context: &Context, memo: &mut Memo, request: &Request) -> bool {
-    (memo.limits, memo.variant) = (memo.loaded.limits().unwrap_or(memo.limits), None);
-    context.limits.check(&memo.limits, &request.shape).is_ok()
+#[inline(never)]
+fn is_valid(context: &Context, memo: &mut Memo, shape: Shape) -> bool {
+    let fits = |memo: &Memo| context.limits.check(&memo.limits, &shape).is_ok().then_some(shape);
+    memo.valid_shape = fits(memo).or_else(|| {
+        // The kernel's attributes may have been changed in a way that no hook saw.
+        (memo.limits, memo.variant) = (memo.loaded.limits().unwrap_or(memo.limits), None);
+        fits(memo)
+    });
+    memo.valid_shape.is_some()
 }
 
 impl Memo {
@@ -157,31 +161,48 @@ impl Dispatch<'_> {
         let arguments = request.arguments.laid_out(&kernel.parameter_offsets).ok_or(WhyWatched::OddArguments)?;
         let seen = Seen { session, context, replayed: None };
         let (plan, tier) = memo.plan(seen, &kernel, &request.shape, &arguments, &mut scratch.workspace);
-        let borrowed = session.pool_uses.borrowed(session, request.stream, || memo.pointer_words(&kernel), &plan);
-        let is_marked = kernel.may_fault || session.times_launches(context) || !borrowed.is_empty();
-        if tier == Counter::Proved && !is_marked {
+        let is_plain = !kernel.may_fault && !session.times_launches(context) && !session.pool_uses.has_pools();
+        if tier == Counter::Proved && is_plain {
             return Ok((tier, (self.submit)(request.function, request.arguments)));
         }
+        self.with_record(memo, scratch, &kernel, &arguments, &plan, tier).map(|status| (tier, status))
+    }
+
+    /// For a launch that a report may have to name.
+    #[inline(never)]
+    fn with_record(
+        &self,
+        memo: &mut Memo,
+        scratch: &mut Scratch,
+        kernel: &Arc<Kernel>,
+        arguments: &LaidOut,
+        plan: &Plan,
+        tier: Counter,
+    ) -> Result<Status, WhyWatched> {
+        let Self { session, context, request, .. } = *self;
+        let words = memo.pointer_words(kernel);
+        let borrowed = session.pool_uses.borrowed(session, request.stream, &words, plan);
+        let is_marked = kernel.may_fault || session.times_launches(context) || !borrowed.is_empty();
+        if tier == Counter::Proved && !is_marked {
+            return Ok((self.submit)(request.function, request.arguments));
+        }
         let lane = scratch.lane(session, context, request.stream).map_err(refused)?;
-        let record = Record {
-            lane: is_marked.then_some(lane),
-            ..memo.record(self.number, request.shape, memo.pointer_words(&kernel))
-        };
-        session.pool_uses.note(&borrowed, &record, &kernel);
+        let record = Record { lane: is_marked.then_some(lane), ..memo.record(self.number, request.shape, words) };
+        session.pool_uses.note(&borrowed, &record, kernel);
         session.history.push(record);
         let status = if tier == Counter::Proved {
             (self.submit)(request.function, request.arguments)
         } else {
-            let variant = memo.variant_for(session, context, &plan, &request.shape, request.is_cooperative)?;
-            let table = variant.table(session, context, lane, &plan).map_err(refused)?;
-            let status = variant.with_arguments(&arguments, &plan, history::tag(self.number), table, |all| {
+            let variant = memo.variant_for(session, context, plan, &request.shape, request.is_cooperative)?;
+            let table = variant.table(session, context, lane, plan).map_err(refused)?;
+            let status = variant.with_arguments(arguments, plan, history::tag(self.number), table, |all| {
                 (self.submit)(variant.function, all)
             });
             // Whatever the rewritten kernel cannot do, the original still may.
             Some(status).filter(|status| status.is_ok() || status.is_sticky()).ok_or_else(|| refused(status))?
         };
         self.finish(status, is_marked.then_some(lane));
-        Ok((tier, status))
+        Ok(status)
     }
 
     fn finish(&self, status: Status, lane: Option<&crate::shim::device::Lane>) {
@@ -192,6 +213,7 @@ impl Dispatch<'_> {
         }
     }
 
+    #[inline(never)]
     fn watched(&self, memo: &mut Memo, scratch: &mut Scratch, why: &WhyWatched) -> Status {
         let Self { session, context, request, .. } = *self;
         let lane =

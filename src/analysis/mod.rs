@@ -2,7 +2,6 @@
 
 pub mod access;
 pub mod affine;
-pub mod divergence;
 pub mod flow;
 pub mod origin;
 mod semantics;

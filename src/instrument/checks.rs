@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::bounds::Limits;
 use super::emit::Emitter;
+use super::exact::Decision;
 use super::segments::{Group, Segment};
 use super::writer::{Temp, put};
 use crate::analysis::access::Access;
@@ -139,14 +140,12 @@ impl Emitter<'_, '_> {
         let (repeat, joined) = (self.out.new_label("exact"), self.out.new_label("joined"));
         let (mut groups, mut verdicts, mut all_pass) = (segment.groups.iter().peekable(), FxHashMap::default(), None);
         let mut has_branched = false;
-        let is_conclusive = segment.groups.iter().all(|group| self.is_conclusive(&accesses[group.members[0]]));
-        let is_dead_end = is_conclusive && !self.must_rejoin();
         for (line, instruction) in self.function.instructions(segment.lines.clone()) {
             self.move_to(line);
             while let Some(group) =
                 groups.next_if(|group| accesses[group.members[0]].line == line || line == segment.commit)
             {
-                let mut passes = self.fast_check(group, instruction, is_dead_end);
+                let mut passes = self.fast_check(group, instruction, false);
                 verdicts.extend(group.members.iter().map(|&member| (accesses[member].line, passes)));
                 if let Some((guard, wanted)) = instruction.guard {
                     let idle = self.out.compute(1, if wanted { "not.pred" } else { "mov.pred" }, self.name(guard));
@@ -173,25 +172,24 @@ impl Emitter<'_, '_> {
 
         self.out.is_cold = true;
         self.out.label(repeat);
-        if !is_conclusive {
+        let is_conclusive = segment.groups.iter().all(|group| self.is_conclusive(&accesses[group.members[0]]));
+        let decision = if is_conclusive {
+            Decision::StopAt(self.out.new_label("stop"))
+        } else {
             self.begin_queries();
-        }
-        self.near_halt = (is_conclusive && !is_dead_end).then(|| self.out.new_label("stop"));
+            Decision::Ask
+        };
         saved.iter().for_each(|(name, copy)| put!(self.out, "mov.{} {name}, {copy};", copy.kind()));
         for (line, instruction) in self.function.instructions(segment.lines.clone()) {
             self.move_to(line);
-            self.emit_exact(line, instruction, is_conclusive);
+            self.emit_exact(line, instruction, &decision);
             self.note_writes(line);
             if line + 1 < segment.lines.end {
                 self.follow_writes(line);
             }
         }
-        if is_dead_end {
-            put!(self.out, "exit;");
-        } else {
-            put!(self.out, "bra {joined};");
-        }
-        if let Some(stop) = self.near_halt.take() {
+        put!(self.out, "bra {joined};");
+        if let Decision::StopAt(stop) = decision {
             self.out.label(stop);
             self.emit_stop();
             put!(self.out, "bra {joined};");

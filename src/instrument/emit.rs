@@ -9,6 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Unit;
 use super::abi::{QUERY, Query};
 use super::bounds::{Holder, Limits};
+use super::exact::Decision;
 use super::gates::Gate;
 use super::hoist::Hoist;
 use super::writer::{Moment, Temp, Writer, put};
@@ -54,9 +55,6 @@ pub(super) struct Emitter<'e, 'a> {
     pub bounded: FxHashMap<ValueId, Limits>,
     /// The root and the address width whose bounds the query holds.
     pub asked_about: Option<(ValueId, u8)>,
-    pub has_halt: bool,
-    pub near_halt: Option<String>,
-    pub parted: Vec<bool>,
     pub slow_calls: usize,
     phis: Vec<Vec<usize>>,
     /// The loops that have a second copy.
@@ -100,9 +98,6 @@ impl<'e, 'a> Emitter<'e, 'a> {
             computed: FxHashMap::default(),
             bounded: FxHashMap::default(),
             asked_about: None,
-            has_halt: false,
-            near_halt: None,
-            parted: crate::analysis::divergence::parted_blocks(&unit.program.functions[index], facts, index == 0),
             slow_calls: 0,
             phis,
             copied: FxHashSet::default(),
@@ -128,9 +123,6 @@ impl<'e, 'a> Emitter<'e, 'a> {
                 self.emit_copy(id, hoist);
             }
             self.emit_block(block, Some(block + 1));
-        }
-        if self.has_halt {
-            self.emit_halt();
         }
         let mut ptx = String::from("{\n");
         self.declare_registers(&mut ptx);
@@ -227,10 +219,17 @@ impl<'e, 'a> Emitter<'e, 'a> {
         for swept in hoist.ranges {
             for end in swept.ends {
                 let address = self.value(end);
-                passes = self.gate_address(swept.root, address, &swept.span, 1, |_| passes).unwrap_or_else(|| {
-                    let limits = self.limits(swept.root);
-                    self.compare(address, &swept.span, limits, passes)
-                });
+                passes =
+                    self.gate_address(swept.root, address, &swept.span, swept.align, |_| passes).unwrap_or_else(|| {
+                        if swept.align > 1 {
+                            let (pointer, mask) = (self.value(swept.root), swept.align - 1);
+                            let phase = self.out.compute(64, "and.b64", format_args!("{pointer}, {mask}"));
+                            passes = self.out.compute(1, "setp.eq.and.u64", format_args!("{phase}, 0, {passes}"));
+                        }
+
+                        let limits = self.limits(swept.root);
+                        self.compare(address, &swept.span, limits, passes)
+                    });
             }
         }
         put!(self.out, "@!{passes} bra $cg_block{header};");
@@ -261,7 +260,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
                     line = segment.lines.end - 1;
                 }
                 Line::Instruction(instruction) => {
-                    self.emit_exact(line, instruction, true);
+                    self.emit_exact(line, instruction, &Decision::InPlace);
                     self.note_writes(line);
                     results.push(line);
                     // Nothing may branch or call while a call's results are still being read.

@@ -11,8 +11,15 @@ use crate::analysis::access::Access;
 use crate::analysis::value::Value;
 use crate::program::{Instruction, Operand};
 
-/// Where a function's conclusive failures go to be recorded.
-const HALT: &str = "$cg_halt";
+/// How an instruction's accesses are decided.
+pub(super) enum Decision {
+    /// The slow path is asked about each.
+    Ask,
+    /// Each is checked. If that fails, the thread is stopped or the slow path asked, right there.
+    InPlace,
+    /// Each is checked. If that fails, the thread goes to this label to be stopped.
+    StopAt(String),
+}
 
 impl Emitter<'_, '_> {
     /// Whether a failed fast check of the access always ends in a report that stops the program.
@@ -49,8 +56,8 @@ impl Emitter<'_, '_> {
         });
     }
 
-    /// Runs the instruction only if the slow path allows each of its accesses; `tries_fast` asks it only when in doubt.
-    pub(super) fn emit_exact(&mut self, line: usize, instruction: &Instruction, tries_fast: bool) {
+    /// Runs the instruction only if each of its accesses is allowed.
+    pub(super) fn emit_exact(&mut self, line: usize, instruction: &Instruction, decision: &Decision) {
         if self.checked_at(line).next().is_none() {
             return self.emit_plain(line, instruction);
         }
@@ -59,6 +66,7 @@ impl Emitter<'_, '_> {
             put!(self.out, "@{}{} bra {skipped};", if wanted { "!" } else { "" }, self.name(guard));
         }
         let checked: Vec<_> = self.checked_at(line).collect();
+        let tries_fast = !matches!(decision, Decision::Ask);
         let halts = tries_fast && checked.iter().all(|&index| self.is_conclusive(&self.facts.ssa.accesses[index]));
         let allowed = self.out.compute(1, "mov.pred", 1);
         for index in checked {
@@ -72,13 +80,9 @@ impl Emitter<'_, '_> {
             }
             if halts {
                 self.fill_query(index, instruction);
-                match &self.near_halt {
-                    Some(near) => put!(self.out, "bra {near};"),
-                    None if self.must_rejoin() => self.emit_stop(),
-                    None => {
-                        put!(self.out, "bra {HALT};");
-                        self.has_halt = true;
-                    }
+                match decision {
+                    Decision::StopAt(label) => put!(self.out, "bra {label};"),
+                    _ => self.emit_stop(),
                 }
             } else {
                 tries_fast.then(|| self.begin_queries());
@@ -154,21 +158,11 @@ impl Emitter<'_, '_> {
         verdict
     }
 
-    pub(super) fn emit_halt(&mut self) {
-        self.out.is_cold = true;
-        self.out.label(HALT);
-        self.emit_stop();
-        put!(self.out, "exit;");
-    }
-
-    /// A way out that never comes back is cheapest, but hides from ptxas where a warp that has parted should meet.
-    pub(super) fn must_rejoin(&self) -> bool {
-        std::env::var("XM").is_ok_and(|mode| mode == "1") || self.parted[self.block]
-    }
-
-    /// Records the query as a bad access and ends the thread, though ptxas cannot tell that it does.
+    /// Records the query as a bad access and ends the thread. ptxas must not see that it does: with a dead end inside a
+    /// branch or loop, it no longer brings the warp together again after it.
     pub(super) fn emit_stop(&mut self) {
-        self.begin_queries();
+        let (launch, _) = self.context();
+        self.ask(offset_of!(Fault, launch), launch);
         let query = self.out.compute(32, "mov.u32", QUERY);
         put!(self.out, "call __cuguard_stop, ({query});");
         let log = self.out.compute(64, "ld.const.u64", format_args!("[{CONSTANTS}]"));

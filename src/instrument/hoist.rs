@@ -26,6 +26,8 @@ pub(super) struct Swept {
     pub root: ValueId,
     pub ends: [ValueId; 2],
     pub span: Range<i64>,
+    /// What the root must be a multiple of, for every access to be aligned.
+    pub align: u32,
 }
 
 struct Planner<'h> {
@@ -58,6 +60,8 @@ impl Emitter<'_, '_> {
         for line in facts.flow.loops[id].blocks.iter().flat_map(|&block| facts.flow.blocks[block].lines.clone()) {
             self.checked_at(line).for_each(|index| self.add_to_groups(&mut groups, index, None));
         }
+        let passed = &self.unit.analysis.pointer_parameters[0][..self.unit.passed_pointers];
+        let is_gated = |root| self.index == 0 && facts.position_among(passed, root).is_some();
         let values = &mut self.values;
         let mut planner =
             Planner { facts, values, id, last: None, assumptions: Vec::new(), strides: FxHashMap::default() };
@@ -67,9 +71,11 @@ impl Emitter<'_, '_> {
             let access = &facts.ssa.accesses[group.members[0]];
             let root = facts.origins.of(access.address, access.space.into()).map(|origin| origin.root);
             if let Some((root, span)) = root.filter(|&root| planner.has_fixed_bounds(root)).zip(group.span)
-                && let Some(ends) = planner.sweep(access.address, access.align)
+                && let is_kept = facts.keeps_alignment(access.address, root, access.align)
+                && is_gated(root)
+                && let Some(ends) = planner.sweep(access.address, if is_kept { 1 } else { access.align })
             {
-                ranges.push(Swept { root, ends, span });
+                ranges.push(Swept { root, ends, span, align: if is_kept { access.align } else { 1 } });
                 covered.extend(group.members);
             }
         }
@@ -166,9 +172,11 @@ impl Planner<'_> {
         let (travel, bits) = (self.travel(stride)?, self.values[address].bits);
         // Neither the product nor the last address may wrap.
         self.assume_among(if bits == 64 { stride } else { travel }, -(1 << 30), 1 << 31);
-        let either = self.values.binary(Op::Or, address, stride);
-        let phase = self.values.with_constant(Op::And, either, i64::from(align - 1));
-        self.assume_among(phase, 0, 0);
+        if align > 1 {
+            let either = self.values.binary(Op::Or, address, stride);
+            let phase = self.values.with_constant(Op::And, either, i64::from(align - 1));
+            self.assume_among(phase, 0, 0);
+        }
         let travel = self.values.resize(travel, bits, true);
         Some([address, self.values.binary(Op::Add, address, travel)])
     }

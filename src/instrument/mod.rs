@@ -35,7 +35,7 @@ const STAND_INS: [(&str, &str); 2] =
     [("malloc", include_str!("../../kernels/malloc.ptx")), ("free", include_str!("../../kernels/free.ptx"))];
 
 /// What a rewritten kernel may take for granted. Where a failed check can only be a bug and the program will be stopped,
-/// the thread records it and exits: with no way back from the slow path, ptxas makes much faster code.
+/// the thread records it and exits, which takes far fewer registers than deciding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Policy {
     /// The program is stopped at its first bad access.

@@ -9,8 +9,9 @@ use rustc_hash::FxHashMap;
 
 use super::Shape;
 use super::runs::Runs;
+use crate::analysis::value::sign_extend;
 use crate::instrument::abi::{Bounds, Leeway};
-use crate::proof::{Inputs, Summary, Verdict, Workspace, prove};
+use crate::proof::{Inputs, SHAPE_INPUTS, Summary, Verdict, Workspace, prove};
 
 const MAX_REMEMBERED: usize = 4096;
 /// Proofs that keep missing stop once they cost about as much as compiling the checks would.
@@ -98,7 +99,7 @@ impl Plan {
         }
     }
 
-    fn holds(&self, buffers: &impl BufferView) -> bool {
+    pub fn holds(&self, buffers: &impl BufferView) -> bool {
         let epoch = buffers.epoch();
         let is_unchanged = || self.lookups.iter().all(|(pointer, bounds)| buffers.bounds(*pointer) == *bounds);
         self.epoch.load(Relaxed) == epoch || is_unchanged().then(|| self.epoch.store(epoch, Relaxed)).is_some()
@@ -116,14 +117,13 @@ impl Planner {
         workspace: Option<&mut Workspace>,
     ) -> &Arc<Plan> {
         std::mem::swap(&mut self.inputs, &mut self.previous);
-        self.inputs.clear();
-        self.inputs.extend(shape.grid.into_iter().chain(shape.block).chain([shape.dynamic_shared]).map(i64::from));
-        self.inputs.extend(summary.scalars.iter().map(|scalar| {
-            crate::analysis::value::sign_extend(
-                arguments.read(scalar.index, scalar.offset, scalar.bytes).cast_signed(),
-                scalar.bytes * 8,
-            )
-        }));
+        self.inputs.resize(SHAPE_INPUTS + summary.scalars.len(), 0);
+        let (Shape { grid: [gx, gy, gz], block: [bx, by, bz], dynamic_shared }, inputs) = (*shape, &mut self.inputs);
+        inputs[..SHAPE_INPUTS].copy_from_slice(&[gx, gy, gz, bx, by, bz, dynamic_shared].map(i64::from));
+        for (input, scalar) in inputs[SHAPE_INPUTS..].iter_mut().zip(&summary.scalars) {
+            *input =
+                sign_extend(arguments.read(scalar.index, scalar.offset, scalar.bytes).cast_signed(), scalar.bytes * 8);
+        }
         if workspace.is_none() {
             self.forget_all_but_pointers(summary);
         }
