@@ -43,6 +43,6 @@ fn main() {
         .status()
         .expect("cargo runs");
     assert!(status.success(), "building the preloaded library failed");
-    std::fs::copy(folder.join(target).join(profile).join("libcuguard.so"), out.join("shim.so"))
-        .expect("the library was built");
+    let library = if env::var_os("CARGO_CFG_WINDOWS").is_some() { "cuguard.dll" } else { "libcuguard.so" };
+    std::fs::copy(folder.join(target).join(profile).join(library), out.join("shim")).expect("the library was built");
 }

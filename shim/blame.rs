@@ -1,18 +1,15 @@
 //! Names the launch that killed the context or runs too long, from the markers that follow launches.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::context::Context;
-use super::driver;
 use super::ffi::Status;
 use super::history::Record;
 use super::session::Session;
-use crate::finding::{Death, Finding, Narrator};
+use super::{driver, os};
+use crate::finding::{Death, DisplayLimit, Finding, Narrator};
 use crate::stack::Event;
 use crate::tally::Counter;
-
-/// What Windows allows by default; X11's limit is a few seconds too.
-const USUAL_DISPLAY_LIMIT: Duration = Duration::from_secs(2);
 
 impl Session {
     /// On each stream, the first marked launch that has not finished; oldest first.
@@ -36,9 +33,14 @@ impl Session {
             running: &launches,
             arguments: running.first().map_or(&[], |record| &record.words),
             ran_for: self.faults.running_since.lock().map(|(_, since)| since.elapsed()),
+            limit: self.display_limit(),
             first_failure: first_failure.map(|(event, status)| (event, driver::error_name(status))),
         };
         self.error("death", |narrator| narrator.death(&death));
+    }
+
+    fn display_limit(&self) -> DisplayLimit {
+        os::display_limit(self.contexts.live().iter().all(|context| context.is_tcc))
     }
 
     /// Whether every launch in the context needs a marker, so that its running time can be told.
@@ -71,14 +73,19 @@ impl Watchdog {
         drop(since);
         let elapsed = started.elapsed();
         let report = |counter, word: &dyn Fn(Narrator) -> Finding| {
-            session.reporter.report(counter, ("slow", &record.loaded.name), || session.narrate(word))
+            // A launch that has killed its context never finishes either, and the program may not have noticed yet.
+            if !session.contexts.live().into_iter().any(Context::is_dead) {
+                session.reporter.report(counter, ("slow", &record.loaded.name), || session.narrate(word));
+            }
         };
         match session.settings.watchdog {
             Some(limit) if elapsed > limit => {
                 report(Counter::Errors, &|narrator| narrator.overdue(&record.launch(), limit))
             }
-            None if elapsed > USUAL_DISPLAY_LIMIT / 2 => {
-                report(Counter::Warnings, &|narrator| narrator.near_display_limit(&record.launch(), elapsed))
+            None if let limit = session.display_limit()
+                && limit.time.is_some_and(|time| elapsed > time / 2) =>
+            {
+                report(Counter::Warnings, &|narrator| narrator.near_display_limit(&record.launch(), elapsed, &limit))
             }
             _ => return,
         }

@@ -58,6 +58,18 @@ impl Buffers {
         }
     }
 
+    /// Whether the bytes lie in a block that was only just handed out. Filling a new tensor then costs no catching up.
+    pub fn is_in_fresh_block(&self, address: u64, length: u64) -> bool {
+        let holds = |block: &Declaration| {
+            address.checked_sub(block.start).is_some_and(|at| at.saturating_add(length) <= block.size)
+        };
+        self.has_pending.load(Acquire) && {
+            let pending = self.pending.lock();
+            let found = pending.iter().rposition(holds);
+            found.is_some_and(|found| pending[found + 1..].iter().all(|later| later.start != pending[found].start))
+        }
+    }
+
     fn catch_up(&self) {
         if self.has_pending.load(Acquire) {
             self.change_blocks(|_| ());

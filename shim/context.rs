@@ -30,6 +30,8 @@ pub struct Context {
     pub architecture: u32,
     pub multiprocessors: u32,
     pub has_watchdog: bool,
+    /// On Windows: it has the compute driver instead of the display one.
+    pub is_tcc: bool,
     /// Kernels may use ordinary host memory (HMM or ATS).
     pub reaches_host_memory: bool,
     pub quarantine_bytes: u64,
@@ -44,8 +46,8 @@ pub struct Context {
 #[derive(Default)]
 pub struct Contexts {
     live: Mutex<Vec<&'static Context>>,
-    /// Each device's primary context.
-    pub primaries: Mutex<FxHashMap<i32, Handle>>,
+    /// Each device's primary context, and how many users it has.
+    pub primaries: Mutex<FxHashMap<i32, (Handle, u32)>>,
 }
 
 thread_local! {
@@ -70,6 +72,7 @@ impl Context {
             architecture: attribute(75)? * 10 + attribute(76)?,
             multiprocessors: attribute(16)?,
             has_watchdog: attribute(17)? != 0,
+            is_tcc: attribute(35)? != 0,
             reaches_host_memory: attribute(88)? != 0,
             quarantine_bytes: driver::total_memory(device)? / QUARANTINE_SHARE,
             kernels: Mutex::default(),
@@ -100,6 +103,13 @@ impl Context {
     pub fn device(&'static self, session: &'static Session) -> driver::Result<&'static Device> {
         let make = || Device::new().inspect(|device| session.watch(self, device.log));
         self.device.get_or_init(make).as_ref().map_err(|status| *status)
+    }
+
+    /// Asks the driver, without waiting.
+    pub fn is_dead(&self) -> bool {
+        let _relaxed = driver::RelaxedCapture::enter();
+        let ask = |device: &Device| driver::inside(self.handle, || driver::query_stream(device.stream));
+        self.existing_device().is_some_and(|device| ask(device).is_err_and(Status::is_sticky))
     }
 
     pub fn existing_device(&self) -> Option<&Device> {

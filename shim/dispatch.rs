@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::ffi::{Handle, Status};
 use super::session::Session;
-use super::{interpose, stacks};
+use super::{interpose, os, stacks};
 use crate::recorder;
 use crate::stack::Event;
 
@@ -54,19 +54,21 @@ pub fn run(
     hook: impl FnOnce(&'static Session, &Call) -> Status,
     unhooked: impl FnOnce() -> Status,
 ) -> Status {
-    let Some(session) = Session::get() else { return unhooked() };
     let mut result = None;
-    session.guarded(|| {
-        let slot = (arguments.is_some() || !call.is_question()).then(|| record(session, &call, arguments));
-        let status = *result.insert(hook(session, &call));
-        slot.into_iter().for_each(|slot| slot.finish(status.0));
-        session.poll_device();
-        if !status.is_ok() && !call.is_explained.get() {
-            session.call_failed(&call, status);
-        } else if session.zones.is_due() && call.may_have_waited() {
-            session.scan_zones(false);
-        }
-    });
+    let watched = |session: &'static Session| {
+        session.guarded(|| {
+            let slot = (arguments.is_some() || !call.is_question()).then(|| record(session, &call, arguments));
+            let status = *result.insert(hook(session, &call));
+            slot.into_iter().for_each(|slot| slot.finish(status.0));
+            session.poll_device();
+            if !status.is_ok() && !call.is_explained.get() {
+                session.call_failed(&call, status);
+            } else if session.zones.is_due() && call.may_have_waited() {
+                session.scan_zones(false);
+            }
+        })
+    };
+    os::unless_nested(|| Session::get().map(watched));
     result.unwrap_or_else(unhooked)
 }
 
@@ -79,14 +81,7 @@ fn record(session: &Session, call: &Call, arguments: Option<&[u64]>) -> recorder
     let (thread, nth) = POSITION.get();
     let thread = if thread == 0 { THREADS.fetch_add(1, Relaxed) + 1 } else { thread };
     POSITION.set((thread, nth + 1));
-    recorder::begin(
-        session.reporter.recorder(),
-        thread,
-        nth,
-        super::os::ticks(),
-        call.symbol,
-        arguments.unwrap_or_default(),
-    )
+    recorder::begin(session.reporter.recorder(), thread, nth, os::ticks(), call.symbol, arguments.unwrap_or_default())
 }
 
 impl Call {

@@ -57,6 +57,11 @@ pub fn start() -> Result<i32> {
     call!(cuInit(0u32)).and_then(|()| fetch(|out| call!(cuDeviceGetCount(out))))
 }
 
+#[cfg(windows)]
+pub fn is_initialised() -> bool {
+    fetch(|out: *mut i32| call!(cuDeviceGetCount(out))).is_ok()
+}
+
 pub fn version() -> Result<u32> {
     fetch(|out| call!(cuDriverGetVersion(out)))
 }
@@ -181,6 +186,10 @@ pub fn create_stream() -> Result<Handle> {
 
 pub fn finish_stream(stream: Handle) -> Result<()> {
     call!(cuStreamSynchronize(stream))
+}
+
+pub fn query_stream(stream: Handle) -> Result<()> {
+    call!(cuStreamQuery(stream))
 }
 
 pub fn stream_context(stream: Handle) -> Result<Handle> {

@@ -60,11 +60,13 @@ fn examine_one(index: i32) -> Gpu {
         2 => gpu.note("compute mode", Verdict::Installation, "prohibited: no program may use it"),
         _ => gpu.note("compute mode", Verdict::Healthy, "exclusive: a second process finds it busy or unavailable"),
     }
-    gpu.note(
-        "watchdog",
-        Verdict::Healthy,
-        if attribute(17) == 0 { "none" } else { "on: a kernel that runs for seconds is killed" },
-    );
+    let (has_watchdog, limit) = (attribute(17) != 0, super::os::display_limit(attribute(35) != 0).description);
+    let watchdog = match has_watchdog {
+        true => format!("on: {limit}"),
+        false if cfg!(windows) => format!("none: {limit}"),
+        false => "none".into(),
+    };
+    gpu.note("watchdog", Verdict::Healthy, watchdog);
     let [major, minor, threads, shared, blocks] = [75, 76, 1, 8, 5].map(attribute);
     gpu.note(
         "limits",

@@ -68,6 +68,7 @@ pub fn conclude() -> Option<u8> {
     let session = Session::existing()?;
     session.guarded(|| {
         session.poll_device();
+        os::note_gaps(session);
         let live = session.buffers.read().live().filter(|_| session.settings.leak_check).cloned().collect();
         report_leaks(session, live);
     });
@@ -86,7 +87,7 @@ fn summarise(session: &Session) -> Option<u8> {
     static SUMMARISED_BY: Mutex<u32> = Mutex::new(0);
     let mut summarised_by = SUMMARISED_BY.lock();
     if std::mem::replace(&mut *summarised_by, std::process::id()) != std::process::id() {
-        session.reporter.summarise(session.faults.bad_accesses.load(Relaxed));
+        session.reporter.summarise(session.faults.bad_accesses());
     }
     let counts = crate::tally::counts(|counter| session.reporter.read(counter));
     // `cuguard run` judges the coverage of all processes together.

@@ -23,6 +23,7 @@ struct Watched {
     log: &'static [AtomicU64],
     /// The log's first word when it was last read through.
     seen: AtomicU64,
+    bad_accesses: AtomicU64,
     next: OnceLock<&'static Watched>,
 }
 
@@ -38,7 +39,6 @@ pub struct Faults {
     /// Found on the driver's own threads, which must not report.
     deferred: Mutex<Vec<Deferred>>,
     has_deferred: AtomicBool,
-    pub bad_accesses: AtomicU64,
     /// When the oldest running launch, by its number, was first seen to be so.
     pub running_since: Mutex<Option<(u64, std::time::Instant)>>,
 }
@@ -55,6 +55,10 @@ impl Faults {
         self.has_deferred.store(true, Release);
     }
 
+    pub fn bad_accesses(&self) -> u64 {
+        self.watched().map(|watched| watched.bad_accesses.load(Relaxed)).sum()
+    }
+
     fn watched(&self) -> impl Iterator<Item = &'static Watched> {
         std::iter::successors(self.first.get().copied(), |watched| watched.next.get().copied())
     }
@@ -63,12 +67,17 @@ impl Faults {
 impl Session {
     pub fn watch(&'static self, context: &'static Context, log: &'static [AtomicU64]) {
         static STARTED: Once = Once::new();
-        let added: &'static _ =
-            Box::leak(Box::new(Watched { context, log, seen: AtomicU64::new(0), next: OnceLock::new() }));
+        let added: &'static _ = Box::leak(Box::new(Watched {
+            context,
+            log,
+            seen: 0.into(),
+            bad_accesses: 0.into(),
+            next: OnceLock::new(),
+        }));
         while self.faults.watched().last().map_or(&self.faults.first, |last| &last.next).set(added).is_err() {}
         STARTED.call_once(|| {
             os::watch_exit();
-            _ = os::spawn("cuguard-xid", move || super::xids::listen(self));
+            _ = cfg!(unix).then(|| os::spawn("cuguard-xid", move || super::xids::listen(self)));
             let mut watchdog = super::blame::Watchdog::default();
             _ = os::spawn("cuguard", move || {
                 while !self.is_broken() {
@@ -186,17 +195,12 @@ impl Session {
         true
     }
 
-    /// Adds a context's refused accesses to the total. Call it once, at the context's or the process's end.
+    /// Notes how many accesses the context has refused. Call it before the context's or the process's end.
     pub fn count_bad_accesses(&self, context: &'static Context) {
-        let has_faults = self
-            .faults
-            .watched()
-            .any(|watched| std::ptr::eq(watched.context, context) && watched.log[0].load(Acquire) != 0);
-        let count = context
-            .existing_device()
-            .filter(|_| has_faults)
-            .and_then(|device| read_word(context, device.state_address));
-        self.faults.bad_accesses.fetch_add(count.unwrap_or(0), Relaxed);
+        let is_its = |watched: &&Watched| std::ptr::eq(watched.context, context) && watched.log[0].load(Acquire) != 0;
+        if let Some((watched, device)) = self.faults.watched().find(is_its).zip(context.existing_device()) {
+            watched.bad_accesses.fetch_max(read_word(context, device.state_address).unwrap_or(0), Relaxed);
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use super::api::{self, Hook};
 use super::dispatch::{self, Call};
 use super::ffi::{Ptr, Status};
 use super::os;
+use super::session::Session;
 
 /// A function of the real driver, looked up on first use.
 pub struct RealSymbol {
@@ -25,7 +26,7 @@ impl RealSymbol {
         Self { name, address: AtomicUsize::new(0) }
     }
 
-    fn name(&self) -> &'static CStr {
+    pub fn name(&self) -> &'static CStr {
         CStr::from_bytes_with_nul(self.name.as_bytes()).unwrap_or_default()
     }
 
@@ -83,14 +84,21 @@ macro_rules! with_any_arguments {
 }
 pub(super) use with_any_arguments;
 
-const ROW: usize = 32;
-static OBSERVED: [OnceLock<(String, usize)>; ROW * ROW] = [const { OnceLock::new() }; ROW * ROW];
+/// A function that has no hook.
+struct Observed {
+    name: String,
+    address: usize,
+    callee: OnceLock<usize>,
+}
+
+/// Room for each of the driver's functions, twice: on Windows, one can have two addresses.
+const ROW: usize = 40;
+static OBSERVED: [OnceLock<Observed>; ROW * ROW] = [const { OnceLock::new() }; ROW * ROW];
 
 macro_rules! define_observer {
     (($($argument:ident)*)) => {
         extern "C" fn observer<const HIGH: usize, const LOW: usize>($($argument: usize),*) -> Status {
-            let (name, real) = OBSERVED[HIGH * ROW + LOW].get().expect("an observer is only handed out once its slot is set");
-            forward(name, Some(*real), [$($argument),*])
+            observe_slot(HIGH * ROW + LOW, [$($argument),*])
         }
 
         /// Calls a driver function that has no hook, and sees its result.
@@ -99,12 +107,25 @@ macro_rules! define_observer {
             let Some(real) = real else { return Status::NOT_FOUND };
             // SAFETY: see `with_any_arguments`.
             let real = unsafe { std::mem::transmute::<usize, extern "C" fn($(define_observer!(@word $argument)),*) -> Status>(real) };
-            dispatch::run(Call::new(name), None, |_, _| real($($argument),*), || real($($argument),*))
+            let watch = |session: &Session, _: &Call| (note_if_launch(session, name), real($($argument),*)).1;
+            dispatch::run(Call::new(name), None, watch, || real($($argument),*))
         }
     };
     (@word $argument:ident) => { usize };
 }
 with_any_arguments!(define_observer!());
+
+fn note_if_launch(session: &Session, name: &str) {
+    if name.starts_with("cuLaunch") && !name.starts_with("cuLaunchHostFunc") {
+        session.reporter.gap(None, format!("launches through this form of {name} are not checked"));
+    }
+}
+
+#[inline(never)]
+fn observe_slot(slot: usize, arguments: [usize; 16]) -> Status {
+    let Observed { name, address, callee } = OBSERVED[slot].wait();
+    forward(name, Some(*callee.get_or_init(|| os::past_hook(*address))), arguments)
+}
 
 /// A wrapper that only watches the result, so that every call's failure is seen.
 pub fn observe(name: &str, real: usize) -> Option<usize> {
@@ -113,13 +134,16 @@ pub fn observe(name: &str, real: usize) -> Option<usize> {
         (@rows $all:tt $($high:literal)*) => { [$(observers!(@row $high $all)),*] };
         (@row $high:literal [$($low:literal)*]) => { [$(observer::<$high, $low> as *const ()),*] };
     }
-    const OBSERVERS: [[*const (); ROW]; ROW] =
-        observers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
+    const OBSERVERS: [[*const (); ROW]; ROW] = observers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32 33 34 35 36 37 38 39);
     static SLOTS: LazyLock<Mutex<FxHashMap<usize, usize>>> = LazyLock::new(Mutex::default);
     LEFT_ALONE.iter().all(|prefix| !name.starts_with(prefix)).then_some(())?;
     let mut slots = SLOTS.lock();
     let count = slots.len();
     let slot = *slots.entry(real).or_insert(count);
-    OBSERVED.get(slot)?.get_or_init(|| (base_name(name).into(), real));
+    OBSERVED.get(slot)?.get_or_init(|| Observed {
+        name: base_name(name).into(),
+        address: real,
+        callee: OnceLock::new(),
+    });
     Some(OBSERVERS[slot / ROW][slot % ROW].expose_provenance())
 }

@@ -29,5 +29,7 @@ mod session;
 mod stacks;
 mod symbols;
 mod variants;
+#[cfg(windows)]
+pub mod windows;
 mod xids;
 mod zones;

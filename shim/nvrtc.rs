@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::OnceLock;
 
 use super::ffi::{Handle, Ptr};
-use super::stacks;
+use super::{os, stacks};
 
 pub const COMPILE: &std::ffi::CStr = c"nvrtcCompileProgram";
 
@@ -15,13 +15,13 @@ static REAL: [OnceLock<usize>; 4] = [const { OnceLock::new() }; 4];
 const WRAPPERS: [Compile; 4] = [wrapper::<0>, wrapper::<1>, wrapper::<2>, wrapper::<3>];
 
 extern "C" fn wrapper<const SLOT: usize>(program: Handle, count: c_int, options: Ptr<Ptr<u8>>) -> c_int {
-    compile(*REAL[SLOT].wait(), program, count, options)
+    compile(os::past_hook(*REAL[SLOT].wait()), program, count, options)
 }
 
 /// What to hand out in place of one library's function.
-pub fn wrap(real: usize) -> usize {
+pub fn wrap(real: usize) -> Option<usize> {
     let slot = REAL.iter().position(|slot| *slot.get_or_init(|| real) == real);
-    slot.map_or(real, |slot| (WRAPPERS[slot] as *const ()).expose_provenance())
+    slot.map(|slot| (WRAPPERS[slot] as *const ()).expose_provenance())
 }
 
 pub fn compile(real: usize, program: Handle, count: c_int, options: Ptr<Ptr<u8>>) -> c_int {

@@ -18,11 +18,6 @@ pub struct Object {
     pub bias: u64,
 }
 
-/// The program or library whose segments hold `address`.
-pub fn object_at(address: u64) -> Option<Object> {
-    loaded().objects.iter().find(|object| object.addresses.contains(&address)).cloned()
-}
-
 /// Zeroed words on pages of their own that are never unmapped, backed by `file` if there is one.
 pub fn shared_words(count: usize, file: Option<&File>) -> std::io::Result<&'static [AtomicU64]> {
     let mut options = memmap2::MmapOptions::new();
@@ -37,4 +32,10 @@ pub fn shared_words(count: usize, file: Option<&File>) -> std::io::Result<&'stat
 pub fn ticks() -> u64 {
     // SAFETY: every x86-64 processor has the instruction.
     unsafe { std::arch::x86_64::_rdtsc() }
+}
+
+/// Only for `cuguard doctor`.
+pub fn load_driver() -> Option<()> {
+    // SAFETY: runs the driver's own initialisers, as any CUDA program does.
+    unsafe { libloading::Library::new(DRIVER) }.map(std::mem::forget).ok()
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::os;
@@ -41,6 +41,8 @@ pub struct Reporter {
     printed: AtomicU64,
     /// Whether each site that has been met is suppressed.
     sites: Mutex<FxHashMap<u64, bool>>,
+    /// Shared while a finding is reported, so that the process does not end in the middle of another thread's.
+    reporting: RwLock<()>,
     /// The text of the errors since the last checkpoint.
     recent_errors: Mutex<String>,
     gaps: Mutex<Vec<Unchecked>>,
@@ -100,6 +102,7 @@ impl Reporter {
             print_limit: settings.print_limit.unwrap_or(u64::MAX),
             printed: AtomicU64::new(0),
             sites: Mutex::default(),
+            reporting: RwLock::default(),
             recent_errors: Mutex::default(),
             gaps: Mutex::default(),
             kernels: Mutex::default(),
@@ -139,7 +142,7 @@ impl Reporter {
 
     /// `finding` is only worded the first time that its site is met.
     pub fn report(&self, counter: Counter, site: impl Hash, finding: impl FnOnce() -> Finding) {
-        let site = FxBuildHasher.hash_one(site);
+        let (site, _reporting) = (FxBuildHasher.hash_one(site), self.reporting.read_recursive());
         let mut sites = self.sites.lock();
         let (known, is_full) = (sites.get(&site).copied(), sites.len() >= MAX_LISTED);
         sites.extend((known.is_none() && !is_full).then_some((site, false)));
@@ -189,6 +192,8 @@ impl Reporter {
     }
 
     pub fn summarise(&self, bad_accesses: u64) {
+        // A signal handler may exit in the middle of its own thread's report.
+        drop(self.reporting.try_write_for(std::time::Duration::from_secs(10)));
         let mut summary =
             Summary { counts: tally::counts(|counter| self.read(counter)), bad_accesses, ..Summary::default() };
         summary.unchecked = std::mem::take(&mut *self.gaps.lock());

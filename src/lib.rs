@@ -3,6 +3,8 @@
 //! Data flows one way: image, PTX, program, analysis, and then a proof or a rewritten kernel; and launch, plan,
 //! record, finding, report. Only `shim` talks to the driver.
 
+#![cfg_attr(windows, allow(clippy::missing_const_for_thread_local, reason = "it also fires on those that are const"))]
+
 pub mod analysis;
 pub mod cache;
 pub mod doctor;
@@ -29,3 +31,6 @@ mod shim;
 pub mod source;
 pub mod stack;
 pub mod tally;
+
+#[cfg(windows)]
+pub use shim::windows::inject;

@@ -14,6 +14,7 @@ pub const FINDING_STATUS: u8 = 86;
 pub const FAILURE_STATUS: u8 = 125;
 
 pub const LOG_VARIABLE: &str = "CUGUARD_LOG";
+pub const KEEP_GOING_VARIABLE: &str = "CUGUARD_KEEP_GOING";
 pub const REPORT_FILE_VARIABLE: &str = "CUGUARD_REPORT_FILE";
 /// The id of the `cuguard run` process.
 pub const SUPERVISOR_VARIABLE: &str = "CUGUARD_RUN_PID";
@@ -44,7 +45,7 @@ pub struct Settings {
     pub log: Option<PathBuf>,
 
     /// Skip a bad access on the device (a load gives 0) and carry on, instead of stopping the program
-    #[arg(long, env = "CUGUARD_KEEP_GOING", value_parser = FalseyValueParser::new())]
+    #[arg(long, env = KEEP_GOING_VARIABLE, value_parser = FalseyValueParser::new())]
     pub keep_going: bool,
 
     /// Check every access on the device, even where the host could prove it safe

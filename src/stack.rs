@@ -66,7 +66,7 @@ pub fn own_frames(mut frames: Vec<Frame>, kernel: Option<&str>) -> Vec<Frame> {
         let is_own = |frame: &Frame| frame.place.as_ref().is_some_and(|place| !is_python_library(&place.file));
         return if frames.iter().any(is_own) { frames.into_iter().filter(is_own).collect() } else { frames };
     }
-    frames.truncate(frames.iter().position(|frame| frame.symbol == "main").map_or(usize::MAX, |main| main + 1));
+    frames.truncate(frames.iter().position(|frame| brief(&frame.symbol) == "main").map_or(usize::MAX, |main| main + 1));
     // A launch's stub is called by a host function that bears the kernel's name.
     let base_name = |symbol: &str| brief(&demangle(symbol)).rsplit(':').next().map(str::to_owned);
     let is_kernel = |frame: &Frame| kernel.is_some_and(|kernel| base_name(kernel) == base_name(&frame.symbol));

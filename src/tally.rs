@@ -39,12 +39,18 @@ pub struct Total {
     pub processes: u64,
     pub counts: Counts,
     pub failures: u64,
+    recorded: Vec<u64>,
+}
+
+impl Total {
     /// Of all processes together, oldest first.
-    pub last_calls: Vec<RecordedCall>,
+    pub fn last_calls(&self) -> Vec<RecordedCall> {
+        recorder::latest(&self.recorded, LAST_CALLS)
+    }
 }
 
 pub fn total(folder: &Path) -> std::io::Result<Total> {
-    let (mut total, mut recorded) = (Total::default(), Vec::new());
+    let mut total = Total::default();
     for file in std::fs::read_dir(folder)? {
         let mut words: Vec<_> =
             std::fs::read(file?.path())?.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect();
@@ -52,8 +58,7 @@ pub fn total(folder: &Path) -> std::io::Result<Total> {
         total.processes += 1;
         total.counts += counts(|counter| words[counter as usize]);
         total.failures += words[Counter::Failures as usize];
-        recorded.extend(recorder::used(&words[COUNTERS..]).flatten());
+        total.recorded.extend(recorder::used(&words[COUNTERS..]).flatten());
     }
-    total.last_calls = recorder::latest(&recorded, LAST_CALLS);
     Ok(total)
 }

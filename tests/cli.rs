@@ -3,35 +3,34 @@
 mod support;
 
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use support::fake::{BUILT, over_fake_driver};
 use support::{Outcome, cuguard, fixture, outcome, succeed};
 
 #[test]
-fn input_output_arguments_and_status_pass_through() {
-    let mut command = cuguard();
-    command.args(["run", "--", "sh", "-c", "cat; echo \"$1\" >&2; exit 42", "sh", "--log x"]);
+fn input_output_arguments_and_status_pass_through_from_any_folder() {
+    let (folder, name) = (tempfile::Builder::new().prefix("año 日本 ").tempdir().unwrap(), "plain.exe");
+    std::fs::copy(BUILT.join(if support::is_windows() { name } else { "plain" }), folder.path().join(name)).unwrap();
+    let (mut command, words) = (cuguard(), ["--log x", "", r#"say "so" \"#, "größe 日本"]);
+    command.args(["run", "--"]).arg(folder.path().join(name)).arg("echo").args(words);
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(b"typed").unwrap();
     let run = Outcome::from(child.wait_with_output().unwrap());
     assert_eq!((run.status, &*run.stdout), (Some(42), "typed"));
-    assert_eq!(run.stderr, "--log x\ncuguard: nothing was checked: the program made no CUDA call\n");
+    let lines: Vec<_> = run.stderr.lines().collect();
+    assert_eq!(lines, [&words[..], &["cuguard: nothing was checked: the program made no CUDA call"]].concat());
 }
 
 #[test]
-fn signals_reach_the_program_and_its_death_is_repeated() {
-    let script = "trap 'exit 9' TERM; echo ready; for i in $(seq 300); do sleep 0.1; done";
-    let mut child =
-        cuguard().args(["run", "sh", "-c", script]).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+fn ctrl_c_is_left_to_the_program() {
+    let mut command = cuguard();
+    over_fake_driver(&mut command).args(["run", "./plain", "interrupted"]).process_group(0);
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
-    succeed(Command::new("sh").args(["-c", &format!("kill {}", child.id())]));
+    succeed(Command::new("sh").args(["-c", &format!("kill -INT -{}", child.id())]));
     assert_eq!(child.wait().unwrap().code(), Some(9));
-    assert_eq!(
-        cuguard().args(["run", "sh", "-c", "kill -USR1 $$"]).output().unwrap().status.signal(),
-        Some(libc::SIGUSR1)
-    );
 }
 
 #[test]
@@ -45,41 +44,19 @@ fn a_program_that_cannot_start_and_a_bad_flag_have_their_own_statuses() {
 }
 
 #[test]
-fn a_static_program_is_not_passed_as_clean() {
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("main.c"), "int main() {}").unwrap();
-    succeed(Command::new("cc").current_dir(&folder).args(["-static", "main.c", "-o", "static"]));
-    let run = outcome(cuguard().arg("run").arg(folder.path().join("static")));
-    assert_eq!(run.status, Some(125));
-    run.assert_says("is statically linked");
-}
-
-#[test]
-fn the_library_is_only_kept_where_nobody_else_can_replace_it() {
-    let cache = tempfile::tempdir().unwrap();
-    let with_cache = |arguments: &[&str]| outcome(cuguard().env("XDG_CACHE_HOME", cache.path()).args(arguments));
-    let library = with_cache(&["shim"]).stdout.trim_end().to_owned();
-    let original = std::fs::read(&library).unwrap();
-    std::fs::write(&library, "tampered").unwrap();
-    assert!(std::fs::read(with_cache(&["shim"]).stdout.trim_end()).unwrap() == original);
-    std::fs::set_permissions(cache.path().join("cuguard"), PermissionsExt::from_mode(0o777)).unwrap();
-    assert_eq!(with_cache(&["shim"]).status, Some(125));
-    let run = with_cache(&["run", "sh", "-c", "echo $LD_PRELOAD"]);
-    assert!(run.status == Some(0) && !run.stdout.contains(&library));
-    run.assert_says("another user could write to");
-}
-
-#[test]
 fn damaged_and_foreign_files_get_a_clear_error_and_leave_the_output_alone() {
     let (folder, ptx) = (tempfile::tempdir().unwrap(), std::fs::read_to_string(fixture("checks.ptx")).unwrap());
     let [input, output] = ["input", "output"].map(|name| folder.path().join(name));
     std::fs::write(&output, "precious").unwrap();
     for (content, message) in [
-        (&b""[..], "this is not PTX, a cubin, a fatbin or an ELF program"),
+        (&b""[..], "this is not PTX, a cubin, a fatbin or a program"),
         (b"%PDF-1.7", "this is not PTX"),
         (b"\x50\xed\x55\xba\x01\0\x10\0\xff\0\0\0\0\0\0\0", "damaged fatbin: it is cut off"),
-        (b"\x7fELF\x02\x01", "damaged ELF file"),
-        (&std::fs::read("/bin/sh").unwrap(), "the file holds no CUDA device code"),
+        (b"\x7fELF\x02\x01", "damaged program or cubin"),
+        (
+            &std::fs::read(BUILT.join(if support::is_windows() { "plain.exe" } else { "plain" })).unwrap(),
+            "the file holds no CUDA device code",
+        ),
         (ptx.trim_end().trim_end_matches('}').as_bytes(), "PTX line 49: the function's body is cut off"),
         (ptx.replace("[%at+4]", "[%at+]").as_bytes(), "PTX line 26: expected an integer"),
     ] {

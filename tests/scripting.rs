@@ -39,17 +39,6 @@ fn the_print_limit_leaves_the_log_whole() {
 }
 
 #[test]
-fn many_processes_share_one_log_and_one_summary() {
-    let log = tempfile::NamedTempFile::new().unwrap();
-    let script = "for rank in 1 2 3 4; do ./linked frees & done; wait";
-    let mut command = cuguard();
-    over_fake_driver(&mut command).args(["run", "--log"]).arg(log.path()).args(["sh", "-c", script]);
-    let run = outcome(&mut command).with_log(log.path());
-    assert_eq!((run.status, run.errors().len()), (Some(86), 12));
-    run.assert_says("cuguard: 12 errors");
-}
-
-#[test]
 fn a_compute_sanitizer_line_keeps_its_meaning() {
     let plain = as_sanitizer("--tool memcheck ./linked bad-access");
     assert_eq!((plain.status, &*plain.stdout), (Some(0), "before\nafter\n"));

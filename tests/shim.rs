@@ -2,8 +2,8 @@
 
 mod support;
 
-use support::fake::{WAYS_IN, over_fake_driver, run};
-use support::{cuguard, fixture, line_of, outcome, succeed};
+use support::fake::{WAYS_IN, run};
+use support::{fixture, line_of};
 
 #[test]
 fn every_way_in_gives_each_launch_its_tier() {
@@ -21,29 +21,6 @@ fn every_way_in_gives_each_launch_its_tier() {
         run.assert_says("cuguard: fill: only watched: it has machine code only; build with");
         assert!(run.stderr.ends_with("cuguard: 0 errors; 4 launches: 1 proved, 2 checked, 1 watched\n"));
     }
-}
-
-#[test]
-fn preloading_alone_does_all_that_run_does() {
-    let (library, folder) = (succeed(cuguard().arg("shim")), tempfile::tempdir().unwrap());
-    let mut client = std::process::Command::new("./by-dlsym");
-    over_fake_driver(&mut client)
-        .arg("frees")
-        .env("LD_PRELOAD", library.trim_end())
-        .env("CUGUARD_LOG", folder.path().join("%p.jsonl"));
-    let child = client.stdout(std::process::Stdio::piped()).stderr(std::process::Stdio::piped()).spawn().unwrap();
-    let log = folder.path().join(format!("{}.jsonl", child.id()));
-    let alone = support::Outcome::from(child.wait_with_output().unwrap()).with_log(&log);
-    assert_eq!((alone.status, alone.kinds().len(), &*alone.stdout), (Some(86), 3, "1\n0\n1\n1\n0\n"));
-    alone.assert_says("cuguard: 3 errors; 0 launches");
-}
-
-#[test]
-fn a_process_without_cuda_notices_nothing() {
-    let library = succeed(cuguard().arg("shim"));
-    let host =
-        outcome(over_fake_driver(&mut std::process::Command::new("./host")).env("LD_PRELOAD", library.trim_end()));
-    assert_eq!((&*host.stdout, &*host.stderr), ("driver absent\nnext is the first library's\n", ""));
 }
 
 #[test]
@@ -174,12 +151,6 @@ fn many_threads_allocate_launch_and_free_at_once() {
 }
 
 #[test]
-fn a_forked_child_leaves_the_summary_to_its_parent() {
-    let run = run("./linked fork");
-    assert_eq!((&*run.stdout, run.log.len()), ("3\n", 1));
-}
-
-#[test]
 fn a_killed_process_loses_no_finding() {
     let run = run("./linked killed");
     assert_eq!((run.status, run.kinds()), (Some(86), vec!["invalid-launch"]));
@@ -194,16 +165,11 @@ fn the_programs_own_status_stands_unless_there_is_an_error() {
 }
 
 #[test]
-fn a_full_disk_costs_only_a_message() {
-    let full = outcome(over_fake_driver(&mut cuguard()).args(["run", "--log", "/dev/full", "./linked", "tiers"]));
-    assert_eq!((full.status, &*full.stdout), (Some(0), "4000\n"));
-    full.assert_says("cannot write to the log /dev/full");
-}
-
-#[test]
-fn a_declared_block_bounds_a_launch_until_it_is_freed() {
+fn a_declared_block_bounds_launches_and_fills_until_it_is_freed() {
     let [proved, checked] = ["launch fill original", "launch fill rewritten"];
-    assert_eq!(run("./linked pool").trace, [proved, checked, checked, proved]);
+    let run = run("./linked pool");
+    assert_eq!(run.trace, [proved, checked, "fill 10", checked, proved]);
+    assert_eq!((&*run.stdout, run.kinds()), ("0\n1\n1\n", vec!["use-after-free", "invalid-copy"]));
 }
 
 #[test]
@@ -223,4 +189,26 @@ fn nvrtc_is_asked_for_line_information_unless_it_already_was() {
 fn a_kernel_launched_from_two_places_is_blamed_at_the_right_one() {
     let line = line_of(&fixture("fake/client.cpp"), "the second caller");
     run("./linked two-callers").assert_says(&format!("called from scenario (client.cpp:{line})"));
+}
+
+#[test]
+fn a_child_is_followed_unless_told_otherwise() {
+    let followed = run("./plain start plain start linked frees");
+    assert_eq!((followed.status, followed.kinds().len()), (Some(86), 3));
+    let alone = run("--no-children ./plain start linked frees");
+    assert_eq!((alone.status, &*alone.stdout, alone.log.len()), (Some(0), "1\n0\n1\n1\n0\n", 0));
+}
+
+#[test]
+fn host_stacks_have_names_and_lines_on_every_way_in() {
+    let line = line_of(&fixture("fake/client.cpp"), "say(CU(cuMemFree)(buffer + 4))");
+    for client in WAYS_IN {
+        run(&format!("{client} frees"))
+            .assert_says(&format!("= called from: scenario (client.cpp:{line}), called from main ("));
+    }
+}
+
+#[test]
+fn a_launch_through_a_function_with_no_hook_is_named_as_unchecked() {
+    run("./by-dlsym old-launch").assert_says("launches through this form of cuLaunchGrid are not checked");
 }

@@ -71,11 +71,13 @@ fn when_the_first_allocation_fails_doctor_says_which_card_is_sick() {
 
 #[test]
 fn doctor_tells_hardware_from_installation() {
-    for (gpus, verdict, status) in [("h", "healthy", 0), ("hm", "hardware", 1), ("p", "installation", 1)] {
+    let sick = ["hm", "uh", "hl", "s"].map(|gpus| (gpus, "hardware", 1));
+    for (gpus, verdict, status) in [("h", "healthy", 0), ("p", "installation", 1)].into_iter().chain(sick) {
         let json = doctor(&[("FAKE_GPUS", gpus)], &["--json"]);
         let report: Value = serde_json::from_str(&json.stdout).unwrap();
         assert_eq!((&report["verdict"], json.status), (&verdict.into(), Some(status)), "{report}");
     }
+    assert!(doctor(&[("FAKE_NVML_INIT", "18")], &[]).stdout.starts_with("GPU 0 (Fake): installation"));
     for (code, message) in [("100", "finds no GPU"), ("803", "differ in version")] {
         let text = doctor(&[("FAKE_INIT", code)], &[]);
         assert!(text.status == Some(1) && text.stdout.lines().count() == 1 && text.stdout.contains(message));
@@ -101,4 +103,18 @@ fn the_last_calls_outlive_a_killed_process() {
     run.assert_says("its last driver calls were:");
     run.assert_says("cuLaunchKernel(");
     assert_eq!(run.errors()[0]["calls"].as_array().unwrap().last().unwrap()["call"], "cuLaunchKernel");
+}
+
+#[test]
+fn a_kernel_that_nears_the_displays_limit_gets_a_warning() {
+    let run = run("FAKE_OLD_CARD=1 ./linked slow");
+    assert_eq!(
+        (run.status, &run.log[0]["kind"], &run.log[0]["severity"]),
+        (Some(0), &"timeout".into(), &"warning".into())
+    );
+}
+
+#[test]
+fn a_fault_that_the_program_has_not_noticed_is_no_timeout() {
+    assert_eq!(run("--watchdog 100ms ./linked unnoticed-fault").kinds(), ["device-fault"]);
 }

@@ -9,12 +9,10 @@ use crate::shim::ffi::{Handle, Ptr, Status};
 use crate::shim::session::Session;
 
 fn settle(session: &Session, handle: Handle, call: &Call) {
-    session
-        .contexts
-        .live()
-        .into_iter()
-        .filter(|context| context.handle == handle)
-        .for_each(|context| session.settle(context, call));
+    for context in session.contexts.live().into_iter().filter(|context| context.handle == handle) {
+        session.settle(context, call);
+        session.count_bad_accesses(context);
+    }
 }
 
 pub fn destroy(session: &Session, handle: Handle, real: impl FnOnce() -> Status) -> Status {
@@ -25,13 +23,21 @@ pub fn destroy(session: &Session, handle: Handle, real: impl FnOnce() -> Status)
 }
 
 pub fn retained(session: &Session, status: Status, out: Ptr<Handle>, device: i32) -> Status {
-    on_success(status, out, |handle| _ = session.contexts.primaries.lock().insert(device, handle))
+    on_success(status, out, |handle| {
+        let mut primaries = session.contexts.primaries.lock();
+        let (known, users) = primaries.entry(device).or_default();
+        (*known, *users) = (handle, *users + 1);
+    })
 }
 
 pub fn release_primary(session: &Session, call: &Call, device: i32, real: impl FnOnce() -> Status) -> Status {
-    let handle = session.contexts.primaries.lock().get(&device).copied().unwrap_or_default();
+    let is_reset = call.name().ends_with("Reset");
+    let (handle, users) = session.contexts.primaries.lock().get_mut(&device).map_or((0, 0), |(handle, users)| {
+        *users = users.saturating_sub((!is_reset).into());
+        (*handle, *users)
+    });
     // A release that leaves other users must not wait for their work.
-    if call.name().ends_with("Reset") {
+    if is_reset || users == 0 {
         settle(session, handle, call);
     }
     let status = real();

@@ -109,8 +109,11 @@ impl Span {
 
 /// Reports the first span that is not allowed, and says whether there was one.
 pub fn report_misuse(session: &Session, spans: &[Span], event: impl FnOnce() -> Event) -> bool {
-    let memory = session.buffers.read();
     let reach = |span: &Span| if span.length == 0 { 0 } else { span.offset.saturating_add(span.length) };
+    if spans.iter().all(|span| session.buffers.is_in_fresh_block(span.base, reach(span))) {
+        return false;
+    }
+    let memory = session.buffers.read();
     let Some((span, misuse)) =
         spans.iter().find_map(|span| Some((span, memory.check_range(span.base, reach(span)).err()?)))
     else {

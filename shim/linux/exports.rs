@@ -48,7 +48,7 @@ unsafe extern "C" fn nvrtc_dlsym(handle: *mut c_void, name: *const c_char) -> *m
     let found = unsafe { real_dlsym()(handle, name) };
     // The program's own handle finds the export below.
     let is_foreign = !found.is_null() && found.cast_const().cast() != compile as *const ();
-    if is_foreign { nvrtc::wrap(found.expose_provenance()) as *mut c_void } else { found }
+    is_foreign.then(|| nvrtc::wrap(found.expose_provenance())).flatten().map_or(found, |wrapper| wrapper as *mut c_void)
 }
 
 /// Several versions may be loaded, some only for the library that calls them, so each caller's own comes first.
@@ -60,6 +60,6 @@ extern "C" fn compile(program: Handle, count: c_int, options: Ptr<Ptr<u8>>) -> c
         |object: os::Object| symbol_in(&CString::new(object.path).ok()?, nvrtc::COMPILE).filter(|&found| found != own);
     let mut callers = stacks::addresses(&stacks::capture()).into_iter().filter_map(os::object_at);
     let real = callers.next().and_then(seen_by).or_else(|| symbol_after(nvrtc::COMPILE));
-    let real = real.or_else(|| os::loaded().objects.iter().cloned().find_map(seen_by));
+    let real = real.or_else(|| super::unwind::loaded().objects.iter().cloned().find_map(seen_by));
     real.map_or(INTERNAL_ERROR, |real| nvrtc::compile(real, program, count, options))
 }

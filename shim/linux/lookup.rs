@@ -46,10 +46,9 @@ pub fn is_driver_symbol(address: usize, name: &CStr) -> bool {
     driver_symbol(name) == Some(address)
 }
 
-/// Only for `cuguard doctor`.
-pub fn load_driver() -> Option<()> {
-    // SAFETY: runs the driver's own initialisers, as any CUDA program does.
-    unsafe { libloading::Library::new(DRIVER) }.map(std::mem::forget).ok()
+/// Functions are never patched here.
+pub fn past_hook(function: usize) -> usize {
+    function
 }
 
 /// A failure must not show up in the program's `dlerror`.

@@ -9,12 +9,14 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-pub use self::lookup::{DRIVER, driver_symbol, is_driver_symbol, load_driver, symbol_anywhere};
+pub use self::lookup::{DRIVER, driver_symbol, is_driver_symbol, past_hook, symbol_anywhere};
 pub use self::torch::{is_pool_allocating, watch_pools};
-pub use self::unwind::{Trail, loaded};
+pub use self::unwind::{Trail, object_at};
 use super::ffi::Ptr;
-use crate::finding::Foreign;
+use super::session::Session;
+use crate::finding::{DisplayLimit, Foreign};
 use crate::settings::SUPERVISOR_VARIABLE;
+use crate::source::Place;
 
 /// The file that a driver call names.
 pub fn path(name: Ptr<u8>) -> PathBuf {
@@ -36,6 +38,23 @@ pub fn classify(address: u64) -> Foreign {
         range.contains(&address).then_some(if is_ordinary { Foreign::Host } else { Foreign::Reserved })
     };
     String::from_utf8_lossy(&maps).lines().find_map(holding).unwrap_or(Foreign::Unmapped)
+}
+
+/// X11 does not publish its limit, so this takes the one that is usual elsewhere.
+pub fn display_limit(_is_tcc: bool) -> DisplayLimit {
+    let description = "a GPU that drives a display allows a kernel a few seconds".into();
+    DisplayLimit { time: Some(std::time::Duration::from_secs(2)), description }
+}
+
+/// The driver's calls of its own functions never come through the hooks.
+pub fn unless_nested<T>(work: impl FnOnce() -> T) -> Option<T> {
+    Some(work())
+}
+
+pub fn note_gaps(_: &Session) {}
+
+pub fn frames_in_pdb(_: &str, _: u64) -> Option<Vec<(String, Option<Place>)>> {
+    None
 }
 
 /// Starts a thread that never takes the program's signals.

@@ -14,7 +14,7 @@ use crate::shim::os::Object;
 use crate::shim::stacks::{Addresses, MAX_FRAMES};
 
 #[derive(Default)]
-pub struct Loaded {
+pub(super) struct Loaded {
     /// How many objects the loader had added and removed when this was made.
     changes: (u64, u64),
     pub objects: Vec<Object>,
@@ -57,7 +57,12 @@ fn changes() -> (u64, u64) {
     changes
 }
 
-pub fn loaded() -> Arc<Loaded> {
+/// The program or library whose segments hold `address`.
+pub fn object_at(address: u64) -> Option<Object> {
+    loaded().objects.iter().find(|object| object.addresses.contains(&address)).cloned()
+}
+
+pub(super) fn loaded() -> Arc<Loaded> {
     let now = changes();
     // The loader's lock must not be taken while holding another.
     if let Some(latest) = Some(Arc::clone(&LATEST.lock())).filter(|latest| latest.changes == now) {

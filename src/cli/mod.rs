@@ -1,5 +1,7 @@
 //! The command line: one file for each command.
 
+#[cfg(windows)]
+mod attach;
 mod doctor;
 mod input;
 mod inspect;
@@ -10,6 +12,7 @@ mod report;
 mod run;
 mod sanitizer;
 mod shim;
+mod supervisor;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -28,6 +31,9 @@ use cuguard::settings::FAILURE_STATUS;
 enum Command {
     /// Run a program with checks on
     Run(Box<run::Arguments>),
+    /// Turn checks on in a running process, which has not used CUDA yet
+    #[cfg(windows)]
+    Attach(Box<attach::Arguments>),
     /// Merge logs into one report
     Report(report::Arguments),
     /// Give the usual causes of a kind of finding, and their fixes
@@ -56,16 +62,17 @@ fn print(text: &[u8]) -> anyhow::Result<()> {
     }
 }
 
-/// With no command first, the line is compute-sanitizer's.
+/// The command, and its own flags as they were given. With no command first, the line is compute-sanitizer's.
 fn parse() -> Result<(Command, ArgMatches), clap::Error> {
     let mut words: Vec<_> = std::env::args_os().collect();
-    let is_own =
-        |first: &str| Command::has_subcommand(first) || matches!(first, "help" | "-h" | "--help" | "-V" | "--version");
+    let is_own = |first: &str| {
+        Command::has_subcommand(first) || matches!(first, "attach" | "help" | "-h" | "--help" | "-V" | "--version")
+    };
     if words.get(1).is_some_and(|first| !first.to_str().is_some_and(is_own)) {
         words = sanitizer::Arguments::try_parse_from(words)?.translated();
     }
     let matches = Command::command().try_get_matches_from(words)?;
-    Ok((Command::from_arg_matches(&matches)?, matches))
+    Ok((Command::from_arg_matches(&matches)?, matches.subcommand().map_or(&matches, |own| own.1).clone()))
 }
 
 fn completions(shell: clap_complete::Shell) -> Vec<u8> {
@@ -76,9 +83,9 @@ fn completions(shell: clap_complete::Shell) -> Vec<u8> {
 
 pub fn main() -> ExitCode {
     let outcome = match parse() {
-        Ok((Command::Run(arguments), matches)) => {
-            run::run(&arguments, matches.subcommand().map_or(&matches, |run| run.1))
-        }
+        Ok((Command::Run(arguments), matches)) => run::run(&arguments, &matches),
+        #[cfg(windows)]
+        Ok((Command::Attach(arguments), matches)) => attach::run(&arguments, &matches),
         Ok((Command::Inspect(input), _)) => inspect::run(&input).map(|()| 0),
         Ok((Command::Instrument(arguments), _)) => instrument::run(&arguments).map(|()| 0),
         Ok((Command::Report(arguments), _)) => report::run(&arguments).map(|()| 0),

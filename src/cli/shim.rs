@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use cuguard::cache::{Key, private};
 
-static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
+static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim"));
 static PYTHON_STARTUP: &[u8] = include_bytes!("../../python/startup/sitecustomize.py");
 
 pub fn run() -> Result<()> {

@@ -1,7 +1,6 @@
 //! What the driver's management library knows about a GPU's health. Nothing here changes a setting.
 
 use nvml_wrapper::Nvml;
-use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
@@ -22,9 +21,17 @@ pub fn xid_meaning(xid: u64) -> (bool, &'static str) {
 }
 
 impl<'n> Xids<'n> {
+    #[cfg(unix)]
     pub fn listen(nvml: &'n Nvml, devices: impl IntoIterator<Item = Device<'n>>) -> Option<Self> {
+        use nvml_wrapper::bitmasks::event::EventTypes;
         let register = |set, device: Device<'n>| device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok();
         devices.into_iter().try_fold(nvml.create_event_set().ok()?, register).map(Self)
+    }
+
+    /// NVML only delivers them on Linux.
+    #[cfg(windows)]
+    pub fn listen(_: &'n Nvml, _: impl IntoIterator<Item = Device<'n>>) -> Option<Self> {
+        None
     }
 
     /// The next one, with its GPU's index.

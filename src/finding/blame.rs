@@ -12,6 +12,12 @@ const TIMEOUT_CODE: i32 = 702;
 const MAX_LISTED: usize = 8;
 const SHORTEN: &str = "split the work over several launches or more threads, or use a GPU that drives no display; a debug build runs many times slower";
 
+/// How long the operating system lets a kernel run on a GPU that has a watchdog.
+pub struct DisplayLimit {
+    pub time: Option<Duration>,
+    pub description: String,
+}
+
 pub struct Death<'d> {
     /// The call that returned the error.
     pub surfaced: &'d Event,
@@ -22,6 +28,7 @@ pub struct Death<'d> {
     /// Words of the oldest one's arguments, each with its parameter.
     pub arguments: &'d [(u16, u64)],
     pub ran_for: Option<Duration>,
+    pub limit: DisplayLimit,
     pub first_failure: Option<(Event, String)>,
 }
 
@@ -82,8 +89,7 @@ impl Narrator<'_> {
             );
         }
         if kind == Kind::Timeout {
-            finding =
-                finding.note("help", format!("the limit is 2 s on Windows and a few seconds under X11; {SHORTEN}"));
+            finding = finding.note("limit", &death.limit.description).note("help", SHORTEN);
         }
         finding.note("help", "every later CUDA call fails, even after cudaDeviceReset; only a new process recovers")
     }
@@ -115,14 +121,11 @@ impl Narrator<'_> {
         self.launched(Finding::error(Kind::Timeout, message), launch).note("help", SHORTEN)
     }
 
-    pub fn near_display_limit(&self, launch: &Launch, elapsed: Duration) -> Finding {
-        let message = format!(
-            "launch {} has run for {:.1} s on a GPU whose watchdog may kill it at 2 s",
-            launch.number,
-            elapsed.as_secs_f32()
-        );
-        Finding { severity: Severity::Warning, ..self.launched(Finding::error(Kind::Timeout, message), launch) }
-            .note("help", SHORTEN)
+    pub fn near_display_limit(&self, launch: &Launch, elapsed: Duration, limit: &DisplayLimit) -> Finding {
+        let (number, seconds) = (launch.number, elapsed.as_secs_f32());
+        let message = format!("launch {number} has run for {seconds:.1} s on a GPU whose watchdog may soon kill it");
+        let finding = self.launched(Finding::error(Kind::Timeout, message), launch);
+        Finding { severity: Severity::Warning, ..finding }.note("limit", &limit.description).note("help", SHORTEN)
     }
 
     /// `suspects` are the watched launches that were given the buffer since its red zone was last seen whole.

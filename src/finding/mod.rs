@@ -8,7 +8,7 @@ mod host;
 use serde::{Deserialize, Serialize};
 
 pub use self::access::{BadAccess, Foreign};
-pub use self::blame::Death;
+pub use self::blame::{Death, DisplayLimit};
 use crate::launch::Shape;
 use crate::memory::{Entry, Memory};
 use crate::source::{Place, demangle};

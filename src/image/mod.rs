@@ -16,7 +16,7 @@ use crate::source::decode;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum ImageError {
-    #[error("this is not PTX, a cubin, a fatbin or an ELF program")]
+    #[error("this is not PTX, a cubin, a fatbin or a program")]
     Foreign,
     #[error("the file holds no CUDA device code")]
     NoDeviceCode,
@@ -28,7 +28,7 @@ pub enum ImageError {
 
 impl From<object::Error> for ImageError {
     fn from(error: object::Error) -> Self {
-        Self::Damaged(format!("ELF file: {error}"))
+        Self::Damaged(format!("program or cubin: {error}"))
     }
 }
 
@@ -91,12 +91,18 @@ impl<'a> Image<'a> {
 
     /// Every image in a file, which may also be a program, a library or an object file.
     pub fn all_in(bytes: &'a [u8]) -> Result<Vec<Self>, ImageError> {
-        if !bytes.starts_with(b"\x7fELF") || cubin::is_cubin(bytes) {
+        // ELF, PE, and COFF for x86-64.
+        if !matches!(bytes, [0x7f, b'E', b'L', b'F', ..] | [b'M', b'Z', ..] | [0x64, 0x86, ..])
+            || cubin::is_cubin(bytes)
+        {
             return Ok(vec![Self::parse([bytes])?]);
         }
         let file = object::File::parse(bytes)?;
-        let fatbins =
-            |name| file.section_by_name(name).map_or(Ok(Vec::new()), |section| fatbin::split(section.data()?));
+        let fatbins = |name: &str| {
+            // A PE image keeps eight characters of a section's name.
+            let section = file.section_by_name(name).or_else(|| file.section_by_name(&name[..8]));
+            section.map_or(Ok(Vec::new()), |section| fatbin::split(section.data()?))
+        };
         let (whole, linked) = (fatbins(".nv_fatbin")?, fatbins("__nv_relfatbin")?);
         let units =
             Some(linked).filter(|parts| !parts.is_empty()).into_iter().chain(whole.into_iter().map(|part| vec![part]));

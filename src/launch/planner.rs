@@ -165,21 +165,8 @@ impl Planner {
         let mut is_run = false;
         match workspace.filter(|_| is_worth_it) {
             Some(workspace) => {
-                // A run may leave as much to the device as the launch before did, if its bounds are the same.
-                let latest = self
-                    .latest
-                    .as_ref()
-                    .filter(|latest| latest.bounds == plan.bounds && latest.lookups == plan.lookups);
-                is_run = self.runs.extend(&self.inputs, &self.previous, |run| {
-                    plan.prove(summary, &run.first, Some((&run.steps, run.count)), workspace);
-                    let keeps_bounds = || run.changed().all(|position| !summary.decides_bounds(position));
-                    let unproved = &plan.verdict.unproved;
-                    unproved.is_clear()
-                        || latest.is_some_and(|latest| unproved.is_subset(&latest.verdict.unproved) && keeps_bounds())
-                });
-                if !is_run {
-                    plan.prove_once(summary, &self.inputs, buffers, workspace);
-                }
+                plan.prove_once(summary, &self.inputs, buffers, workspace);
+                is_run = self.widen_to_run(summary, &mut plan, workspace);
                 self.proving += started.elapsed();
             }
             None => plan.verdict = Verdict::without_proof(summary),
@@ -193,6 +180,25 @@ impl Planner {
         }
         self.known.insert(self.inputs[..].into(), Arc::clone(&plan));
         plan
+    }
+
+    /// Makes the plan hold for a whole run of launches, if that leaves the device no more to check.
+    fn widen_to_run(&mut self, summary: &Summary, plan: &mut Plan, workspace: &mut Workspace) -> bool {
+        let own = plan.verdict.clone();
+        // What is unproved twice running mostly depends on data, and so will be again.
+        let is_steady = self.latest.as_ref().is_some_and(|latest| latest.verdict.unproved == own.unproved);
+        let has_own_bounds = plan.lookups.len() == plan.bounds.len();
+        let is_run = self.runs.extend(&self.inputs, &self.previous, |run| {
+            let keeps_bounds = run.changed().all(|position| !summary.decides_bounds(position));
+            has_own_bounds && (own.unproved.is_clear() || (is_steady && keeps_bounds)) && {
+                plan.prove(summary, &run.first, Some((&run.steps, run.count)), workspace);
+                plan.verdict.unproved.is_subset(&own.unproved)
+            }
+        });
+        if !is_run {
+            plan.verdict = own;
+        }
+        is_run
     }
 
     /// A 64-bit argument that is exactly the distance to another buffer's start is meant to reach it: `a[b - a]`.

@@ -17,7 +17,13 @@ const IN_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'
 fn uri(file: &str) -> String {
     let here = std::env::current_dir().unwrap_or_default();
     let path = std::path::Path::new(file).strip_prefix(here).map_or(file.into(), |inside| inside.to_string_lossy());
-    format!("{}{}", if path.starts_with('/') { "file://" } else { "" }, utf8_percent_encode(&path, IN_PATH))
+    let path = path.replace('\\', "/");
+    match path.split_once(":/").filter(|(drive, _)| matches!(drive.as_bytes(), [b'A'..=b'Z' | b'a'..=b'z'])) {
+        Some((drive, rest)) => format!("file:///{drive}:/{}", utf8_percent_encode(rest, IN_PATH)),
+        None => {
+            format!("{}{}", if path.starts_with('/') { "file://" } else { "" }, utf8_percent_encode(&path, IN_PATH))
+        }
+    }
 }
 
 fn sarif_result(group: &Group) -> Value {

@@ -16,7 +16,7 @@ const MAX_SOURCE_BYTES: u64 = 64 << 20;
 const KERNELS_SHOWN: usize = 3;
 
 pub fn wants_colour(stream: &impl IsTerminal) -> bool {
-    stream.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+    stream.is_terminal() && !anstyle_query::no_color() && anstyle_query::windows::enable_ansi_colors() != Some(false)
 }
 
 /// The user's text, unable to move the cursor or forge a line, and with its middle left out if it is very long.

@@ -44,10 +44,16 @@ pub fn assemble(path: &Path) -> PathBuf {
     cubin
 }
 
+/// Whether the command under test is the Windows build, which scripts/test-windows runs under Wine.
+pub fn is_windows() -> bool {
+    std::env::var_os("CUGUARD_TEST_WINDOWS").is_some()
+}
+
 /// The command under test: `CUGUARD_TEST_BINARY` if the tests were built on another machine.
 pub fn cuguard() -> Command {
-    let mut command =
-        Command::new(std::env::var_os("CUGUARD_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_cuguard").into()));
+    let own = || std::env::var_os("CUGUARD_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_cuguard").into());
+    let mut command = Command::new(if is_windows() { "wine".into() } else { own() });
+    command.args(std::env::var_os("CUGUARD_TEST_WINDOWS"));
     command.env("XDG_CACHE_HOME", std::env::temp_dir().join("cuguard-test-cache"));
     command
 }
@@ -61,7 +67,9 @@ pub struct Outcome {
 
 impl From<Output> for Outcome {
     fn from(output: Output) -> Self {
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        // C programs on Windows end their lines with both.
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).replace("\r\n", "\n"));
         Self { status: output.status.code(), stdout, stderr, log: Vec::new() }
     }
 }
