@@ -1,8 +1,8 @@
 //! cuguard's own memory and stream in one context, and its share of each of the program's streams.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -19,7 +19,7 @@ use crate::instrument::abi::{LOG_WORDS, STATE_BYTES, Table};
 const MAX_MARKERS: usize = 4096;
 
 pub struct Device {
-    /// The log, and then the markers. The host owns the pages, so they stay readable when the context dies.
+    /// The log, the witness, and then the markers. The host owns the pages, so they stay readable when the context dies.
     pub log: &'static [AtomicU64],
     pub log_address: u64,
     pub state_address: u64,
@@ -27,6 +27,7 @@ pub struct Device {
     pub stream: Handle,
     /// A table with no buffers, for launches that cannot need one.
     pub empty_table: u64,
+    scanner: OnceLock<Option<Handle>>,
     lanes: Mutex<FxHashMap<(Handle, Option<std::thread::ThreadId>), &'static Lane>>,
 }
 
@@ -49,7 +50,7 @@ pub struct Lane {
 impl Device {
     pub fn new() -> driver::Result<Self> {
         let _relaxed = RelaxedCapture::enter();
-        let log = os::shared_words(LOG_WORDS + MAX_MARKERS, None).map_err(|_| Status::OUT_OF_MEMORY)?;
+        let log = os::shared_words(LOG_WORDS + 1 + MAX_MARKERS, None).map_err(|_| Status::OUT_OF_MEMORY)?;
         let (stream, empty) = (driver::create_stream()?, Table::new(&[], u64::MAX >> 1, false));
         let state_address = driver::allocate(STATE_BYTES.next_multiple_of(256) + empty.capacity())?;
         let table_address = state_address + STATE_BYTES.next_multiple_of(256) as u64;
@@ -57,12 +58,33 @@ impl Device {
         driver::upload(table_address, &empty.words, stream)?;
         driver::finish_stream(stream)?;
         let (log_address, empty_table) = (driver::map_host_memory(log)?, empty.handle(table_address));
-        Ok(Self { log, log_address, state_address, stream, empty_table, lanes: Mutex::default() })
+        Ok(Self {
+            log,
+            log_address,
+            state_address,
+            stream,
+            empty_table,
+            scanner: OnceLock::new(),
+            lanes: Mutex::default(),
+        })
+    }
+
+    /// The number of the first launch after which the device saw a damaged red zone, with its address on the device.
+    pub fn witness(&self) -> (&AtomicU64, u64) {
+        (&self.log[LOG_WORDS], self.log_address + 8 * LOG_WORDS as u64)
+    }
+
+    /// The kernel that looks at red zones.
+    pub fn scanner(&self) -> Option<Handle> {
+        *self.scanner.get_or_init(|| {
+            let _relaxed = RelaxedCapture::enter();
+            driver::function(driver::load_ptx(include_str!("../kernels/zones.ptx"), true).ok()?, "scan_zones").ok()
+        })
     }
 
     pub fn lane(&self, stream: Handle) -> &'static Lane {
         let mut lanes = self.lanes.lock();
-        let word = LOG_WORDS + lanes.len();
+        let word = LOG_WORDS + 1 + lanes.len();
         lanes.entry((stream, (stream == PER_THREAD_STREAM).then(|| std::thread::current().id()))).or_insert_with(|| {
             let marker = self.log.get(word).map(|marker| (marker, self.log_address + 8 * word as u64));
             let (marked, tables, latest_table) = Default::default();

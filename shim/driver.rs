@@ -156,8 +156,9 @@ pub fn unmap(start: u64, size: u64) -> Result<()> {
     call!(cuMemUnmap(start, size))
 }
 
-pub fn launch(function: Handle, blocks: u32, threads: u32, arguments: &[Ptr<u64>]) -> Result<()> {
-    call!(cuLaunchKernel(function, blocks, 1u32, 1u32, threads, 1u32, 1u32, 0u32, NULL, arguments.as_ptr(), NULL))
+pub fn launch(function: Handle, blocks: u32, threads: u32, stream: Handle, arguments: &[&[u64]]) -> Result<()> {
+    let arguments = Vec::from_iter(arguments.iter().map(|words| words.as_ptr()));
+    call!(cuLaunchKernel(function, blocks, 1u32, 1u32, threads, 1u32, 1u32, 0u32, stream, arguments.as_ptr(), NULL))
 }
 
 pub fn free(address: u64) -> Result<()> {

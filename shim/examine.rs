@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::driver;
-use super::ffi::{Ptr, Status};
+use super::ffi::Status;
 use crate::doctor::{Gpu, Verdict, known_answer};
 
 /// Few enough for a grid of 65,535 blocks, which is all that old cards allow.
@@ -93,12 +93,12 @@ fn exercise(gpu: &mut Gpu, stage: &mut &'static str) -> driver::Result<()> {
     for seed in SEEDS {
         driver::fill(results, 0, 8, STREAM)?;
         for name in ["write_pattern", "check_pattern"] {
-            let arguments = [words, results, seed.into()];
             driver::launch(
                 driver::function(module, name)?,
                 WORDS / 256,
                 256,
-                &arguments.each_ref().map(|one| Ptr::lend(std::slice::from_ref(one))),
+                STREAM,
+                &[&[words], &[results], &[seed.into()]],
             )?;
         }
         let found: [u32; 2] = bytemuck::pod_read_unaligned(&driver::download(results, 8, STREAM)?);

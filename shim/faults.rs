@@ -83,6 +83,9 @@ impl Session {
                 while !self.is_broken() {
                     std::thread::sleep(WATCH_PERIOD);
                     self.poll_device();
+                    if self.has_witnessed_damage() {
+                        self.scan_zones(false);
+                    }
                     watchdog.look(self);
                 }
             });

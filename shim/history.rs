@@ -31,6 +31,8 @@ pub struct Record {
     pub words: Words,
     pub node: Option<usize>,
     pub is_watched: bool,
+    /// The device looked at its buffers' red zones right after it.
+    pub is_looked_after: bool,
 }
 
 /// Each with the parameter that it is part of.

@@ -173,6 +173,7 @@ pub struct Memo {
     pub planner: Planner,
     pub variant: Option<Arc<Variant>>,
     pub stack: super::stacks::Remembered,
+    pub watched_launches: u64,
     revision: u64,
 }
 
@@ -213,7 +214,7 @@ impl Memo {
     fn new(session: &Session, loaded: Arc<Loaded>) -> Option<Self> {
         let revision = session.revision.load(Relaxed);
         let (limits, planner, stack) = (loaded.limits().ok()?, Planner::default(), Default::default());
-        Some(Self { loaded, limits, valid_shape: None, planner, variant: None, stack, revision })
+        Some(Self { loaded, limits, valid_shape: None, planner, variant: None, stack, watched_launches: 0, revision })
     }
 
     pub fn kernel(&mut self, session: &Session) -> Result<Arc<Kernel>, WhyWatched> {

@@ -1,5 +1,9 @@
 //! Finds overruns by kernels that have no PTX: red zones get a pattern before such a launch, and are read after it.
+//!
+//! The host reads them when the program has waited for the device. To tell which launch did the damage, the device also
+//! looks right after some launches.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -9,7 +13,7 @@ use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::context::Context;
-use super::device::Lane;
+use super::device::{Device, Lane};
 use super::driver;
 use super::history::Record;
 use super::session::Session;
@@ -19,6 +23,11 @@ const PATTERN: u8 = 0xA5;
 /// Scans may always take this long in all, and beyond it one part in `TIME_SHARE` of the run.
 const FREE_TIME: Duration = Duration::from_millis(2);
 const TIME_SHARE: u32 = 200;
+/// A look costs as much as a launch. It follows this many of each kernel's first launches, and then one in `LOOK_SHARE`.
+const FIRST_LOOKS: u64 = 32;
+const LOOK_SHARE: u64 = 256;
+/// As many as kernels/zones.ptx takes.
+const ZONES_PER_LOOK: usize = 16;
 const MAX_SEEN: usize = 1 << 16;
 
 struct Zone {
@@ -52,6 +61,25 @@ pub struct SeenPointers {
     valid_for: (u64, u64),
 }
 
+/// The start and length of each zone that the device is to look at.
+#[derive(Default)]
+pub struct Look(Vec<[u64; 2]>);
+
+impl Look {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn queue(&self, context: &Context, lane: &Lane, launch: u64) -> Option<()> {
+        self.0.chunks(ZONES_PER_LOOK).try_for_each(|zones| {
+            let (device, mut padded) = (context.existing_device()?, [[0; 2]; ZONES_PER_LOOK]);
+            padded[..zones.len()].copy_from_slice(zones);
+            let arguments = [&[device.witness().1], &[launch], &[PATTERN.into()], padded.as_flattened()];
+            driver::launch(device.scanner()?, zones.len() as u32, 128, lane.stream, &arguments).ok()
+        })
+    }
+}
+
 impl Zones {
     pub fn is_due(&self) -> bool {
         self.is_due.load(Relaxed)
@@ -66,23 +94,33 @@ impl Session {
             seen.words.clear();
         }
         for &(_, word) in record.words.iter().filter(|&&(_, word)| word != 0 && seen.words.insert(word)) {
-            let beside = {
-                let memory = self.buffers.read_without_blocks();
-                let own = memory.find_held(word);
-                [own, own.and_then(|own| memory.find_held(own.buffer.start - 1))]
-                    .map(|entry| entry.map(|entry| Arc::clone(&entry.buffer)))
-            };
-            let has_zone = |buffer: &Arc<Buffer>| {
-                matches!(buffer.kind, Kind::Device | Kind::Guarded)
-                    && buffer.red_zone > 0
-                    && buffer.context == context.id
-            };
-            beside
-                .into_iter()
-                .flatten()
-                .filter(has_zone)
-                .for_each(|buffer| self.expose(context, lane, buffer, record.number));
+            self.zoned_beside(context, word).for_each(|buffer| self.expose(context, lane, buffer, record.number));
         }
+    }
+
+    /// The buffer that `word` points into and the one before, if they have red zones.
+    fn zoned_beside(&self, context: &Context, word: u64) -> impl Iterator<Item = Arc<Buffer>> {
+        let memory = self.buffers.read_without_blocks();
+        let own = memory.find_held(word);
+        let has_zone = |buffer: &&Arc<Buffer>| {
+            matches!(buffer.kind, Kind::Device | Kind::Guarded) && buffer.red_zone > 0 && buffer.context == context.id
+        };
+        let both = [own, own.and_then(|own| memory.find_held(own.buffer.start - 1))];
+        both.map(|entry| entry.map(|entry| &entry.buffer).filter(has_zone).cloned()).into_iter().flatten()
+    }
+
+    /// The zones to look at after this launch, which is its kernel's `nth`: all that it has exposed, or none.
+    pub fn plan_look(&self, context: &Context, record: &Record, nth: u64) -> Look {
+        if (nth >= FIRST_LOOKS && !nth.is_multiple_of(LOOK_SHARE)) || !self.zones.is_due() {
+            return Look::default();
+        }
+        let mut buffers = Vec::from_iter(record.words.iter().flat_map(|&(_, word)| self.zoned_beside(context, word)));
+        let armed = self.zones.armed.lock();
+        buffers.retain(|buffer| armed.zones.get(&buffer.start).is_some_and(|zone| Arc::ptr_eq(&zone.buffer, buffer)));
+        let zones = BTreeSet::from_iter(buffers.iter().map(|buffer| [buffer.range().end, buffer.red_zone]));
+        // Loading the kernel may wait for the device, so that comes before the launch.
+        let is_possible = !zones.is_empty() && context.existing_device().and_then(Device::scanner).is_some();
+        Look(zones.into_iter().filter(|_| is_possible).collect())
     }
 
     fn expose(&self, context: &'static Context, lane: &Lane, buffer: Arc<Buffer>, launch: u64) {
@@ -132,7 +170,10 @@ impl Session {
                 .filter_map(Context::existing_device)
                 .any(|device| device.lanes().iter().any(|lane| lane.is_busy()))
         };
-        if !is_last_chance && (armed.spent > FREE_TIME + age / TIME_SHARE || is_busy()) {
+        let is_witnessed = self.has_witnessed_damage();
+        // If the program goes on, what still runs could do more damage that no later scan would look for.
+        let is_early = || is_busy() && !(is_witnessed && self.settings.halts());
+        if !is_last_chance && ((armed.spent > FREE_TIME + age / TIME_SHARE && !is_witnessed) || is_early()) {
             return;
         }
         self.zones.is_due.store(false, Relaxed);
@@ -144,7 +185,35 @@ impl Session {
                 self.scan(zone, since);
             }
         }
+        let devices = self.contexts.live().into_iter().filter_map(Context::existing_device);
+        devices.filter(|_| is_witnessed).for_each(|device| device.witness().0.store(0, Relaxed));
         armed.spent += now.elapsed();
+    }
+
+    pub fn has_witnessed_damage(&self) -> bool {
+        self.contexts
+            .live()
+            .into_iter()
+            .filter_map(Context::existing_device)
+            .any(|device| device.witness().0.load(Relaxed) != 0)
+    }
+
+    /// The watched launches since `since` that may have done damage through a pointer into `buffer`.
+    fn suspects(&self, device: &Device, buffer: &Buffer, since: u64) -> Vec<Record> {
+        let was_given = |record: &Record| record.words.iter().any(|(_, word)| buffer.range().contains(word));
+        let mut suspects =
+            self.history.select(|record| record.number >= since && record.is_watched && was_given(record));
+        let witnessed = device.witness().0.load(Relaxed);
+        if let Some(witness) = suspects.iter().position(|record| record.number == witnessed) {
+            let lane = suspects[witness].lane.map(std::ptr::from_ref);
+            let is_in_lane = |record: &Record| record.lane.map(std::ptr::from_ref) == lane;
+            let clean = suspects[..witness].iter().rfind(|record| record.is_looked_after && is_in_lane(record));
+            let window = clean.map_or(0, |clean| clean.number + 1)..=witnessed;
+            // Launches on other streams may have run at any time.
+            suspects.retain(|record| window.contains(&record.number) || !is_in_lane(record));
+            suspects.sort_by_key(|record| record.number == witnessed);
+        }
+        suspects
     }
 
     fn scan(&self, Zone { buffer, context, .. }: &Zone, since: u64) {
@@ -160,8 +229,7 @@ impl Session {
         // Damage that only touches the far end came from below the next buffer.
         let next = self.buffers.read().find(buffer.limit()).cloned().filter(|_| first > length - 1 - last);
         let victim = next.unwrap_or_else(|| Entry { buffer: Arc::clone(buffer), freed: None, is_released: false });
-        let was_given = |record: &Record| record.words.iter().any(|(_, word)| victim.buffer.range().contains(word));
-        let suspects = self.history.select(|record| record.number >= since && record.is_watched && was_given(record));
+        let suspects = self.suspects(device, &victim.buffer, since);
         let launches: Vec<_> = suspects.iter().map(Record::launch).collect();
         self.error(("zone", buffer.allocated.stack), |narrator| {
             narrator.damaged_zone(&victim, start + first as u64..start + last as u64 + 1, &launches)

@@ -201,3 +201,17 @@ fn generated_kernels_pass_with_exact_buffers_and_are_caught_one_element_short() 
     let kernels: Vec<_> = (0..).filter_map(well_behaved).take(1080).collect();
     for_all(kernels.chunks(90).collect(), check_generated);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_million_bad_accesses_give_one_finding_and_an_exact_count() {
+    let folder = tempfile::tempdir().unwrap();
+    nvcc(fixture("million.cu"), "-arch=sm_90", &folder.path().join("million"));
+    for flags in ["", "--keep-going"] {
+        let run = run(flags, &folder.path().join("million"), "");
+        assert_eq!(
+            (run.kinds(), run.log.len(), &run.log[1]["bad_accesses"]),
+            (vec!["out-of-bounds"], 2, &1_000_000.into())
+        );
+    }
+}

@@ -40,13 +40,6 @@ fn a_forked_child_leaves_the_summary_to_its_parent() {
 }
 
 #[test]
-fn a_full_disk_costs_only_a_message() {
-    let full = outcome(over_fake_driver(&mut cuguard()).args(["run", "--log", "/dev/full", "./linked", "tiers"]));
-    assert_eq!((full.status, &*full.stdout), (Some(0), "4000\n"));
-    full.assert_says("cannot write to the log /dev/full");
-}
-
-#[test]
 fn signals_reach_the_program_and_its_death_is_repeated() {
     let script = "trap 'exit 9' TERM; echo ready; for i in $(seq 300); do sleep 0.1; done";
     let mut child =

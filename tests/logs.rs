@@ -115,3 +115,24 @@ fn explain_knows_each_kind_and_lists_them_for_a_wrong_one() {
     assert!(succeed(cuguard().args(["explain", "misaligned"])).contains("float4"));
     outcome(cuguard().args(["explain", "nonsense"])).assert_says("use-after-free");
 }
+
+#[test]
+fn sarif_validates_against_its_schema() {
+    let metadata: Value =
+        serde_json::from_str(&succeed(std::process::Command::new("cargo").args(["metadata", "--locked"]))).unwrap();
+    let holder =
+        metadata["packages"].as_array().unwrap().iter().find(|package| package["name"] == "serde-sarif").unwrap();
+    let path = std::path::Path::new(holder["manifest_path"].as_str().unwrap()).with_file_name("src/schema.json");
+    let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
+    compiler.enable_format_assertions();
+    let schema = compiler.compile(path.to_str().unwrap(), &mut schemas).unwrap();
+    let placeless = json!({"format": 1, "pid": 9, "time": 1, "kind": "leak", "severity": "warning", "message": "m"});
+    let odd_paths =
+        [r"C:\\My Code\\é.cu", "/a b/#1.cu", "<frozen x>"].map(|path| sample().replace("examples/off_by_one.cu", path));
+    for log in [sample(), String::new(), placeless.to_string()].into_iter().chain(odd_paths) {
+        let mut sarif: Value = serde_json::from_str(&report("sarif", &[&log]).stdout).unwrap();
+        schemas.validate(&sarif, schema).unwrap_or_else(|error| panic!("{error:#}"));
+        sarif["runs"][0]["results"] = json!([{}]);
+        assert!(schemas.validate(&sarif, schema).is_err());
+    }
+}

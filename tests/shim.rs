@@ -113,6 +113,7 @@ fn neither_quarantine_nor_red_zone_makes_an_allocation_fail() {
 fn an_overrun_with_no_ptx_shows_in_the_red_zone() {
     let run = run("./linked red-zone");
     assert_eq!((run.kinds(), &run.errors()[0]["kernel"]), (vec!["out-of-bounds"], &"overruns".into()));
+    assert!(!run.stderr.contains("= or:"), "{}", run.stderr);
     run.assert_says("write of 12 bytes in all, 0 bytes past the end of a 4000-byte buffer");
 }
 

@@ -172,6 +172,7 @@ impl KernelWork {
             words: Default::default(),
             node: Some(position),
             is_watched: false,
+            is_looked_after: false,
         }
     }
 

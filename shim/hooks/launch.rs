@@ -16,6 +16,7 @@ use crate::shim::history::{self, Record, Words};
 use crate::shim::kernels::{Loaded, Memo, Scratch, with_thread_state};
 use crate::shim::session::Session;
 use crate::shim::variants::refused;
+use crate::shim::zones::Look;
 use crate::shim::{driver, stacks};
 use crate::tally::Counter;
 
@@ -131,7 +132,17 @@ impl Memo {
 
     fn record(&mut self, number: u64, shape: Shape, words: Words) -> Record {
         let (loaded, stack) = (Arc::clone(&self.loaded), self.stack.capture());
-        Record { number, loaded, shape, stack, lane: None, words, node: None, is_watched: false }
+        Record {
+            number,
+            loaded,
+            shape,
+            stack,
+            lane: None,
+            words,
+            node: None,
+            is_watched: false,
+            is_looked_after: false,
+        }
     }
 
     /// The values of the kernel's pointers in the launch that was last planned.
@@ -220,9 +231,15 @@ impl Dispatch<'_> {
             (*why != WhyWatched::Filtered).then(|| scratch.lane(session, context, request.stream).ok()).flatten();
         let words = argument_words(&memo.loaded, request.arguments);
         let record = Record { lane, is_watched: true, ..memo.record(self.number, request.shape, words) };
-        lane.inspect(|lane| session.expose_zones(context, lane, &record, &mut scratch.seen_pointers));
-        session.history.push(record);
+        let mut look = Look::default();
+        if let Some(lane) = lane {
+            session.expose_zones(context, lane, &record, &mut scratch.seen_pointers);
+            look = session.plan_look(context, &record, memo.watched_launches);
+            memo.watched_launches += 1;
+        }
+        session.history.push(Record { is_looked_after: !look.is_empty(), ..record });
         let status = (self.submit)(request.function, request.arguments);
+        lane.filter(|_| status.is_ok()).and_then(|lane| look.queue(context, lane, self.number));
         self.finish(status, lane);
         if status.is_ok() {
             memo.loaded.announce_watched(session, why);

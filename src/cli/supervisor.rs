@@ -1,6 +1,7 @@
 //! What `run` and `attach` share: telling the library its settings, and the verdict on all processes together.
 
 use std::ffi::{OsStr, OsString};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
@@ -10,18 +11,21 @@ use cuguard::settings::{
     FAILURE_STATUS, LIST_SEPARATOR, LOG_VARIABLE, REPORT_FILE_VARIABLE, SUPERVISOR_VARIABLE, Settings,
 };
 use cuguard::tally;
+use tempfile::TempDir;
 
 use super::{process, say, shim};
 
 /// Under these, each rank has its own `cuguard run`, and none may empty a log that they share.
 const RANK_VARIABLES: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
+/// On Linux, this has room when the disk has none.
+const IN_MEMORY: &str = "/dev/shm";
 const TALLIES: &str = "tallies";
 
 pub struct Supervisor<'s> {
     pub settings: &'s Settings,
     pub library: PathBuf,
     pub variables: Vec<(OsString, OsString)>,
-    folder: tempfile::TempDir,
+    folder: TempDir,
 }
 
 /// Empties the log, and returns a path that still names it if the program changes its folder.
@@ -36,15 +40,27 @@ fn start_log(log: &Path) -> Result<PathBuf> {
     start().with_context(|| format!("cannot write the log {}", log.display()))
 }
 
+/// Makes the run's own folder, and unpacks the library into it unless that is `cached`.
+fn prepare_folder(parent: &Path, cached: Option<PathBuf>) -> Result<(TempDir, PathBuf)> {
+    let prepare = || {
+        let folder = tempfile::Builder::new().prefix("cuguard-").tempdir_in(parent)?;
+        std::fs::create_dir(folder.path().join(TALLIES))?;
+        // A full disk still takes folders.
+        tempfile::tempfile_in(&folder)?.write_all(&vec![0; 8 * tally::WORDS])?;
+        let library = cached.map_or_else(|| shim::unpack(&folder.path().join("library")), Ok)?;
+        anyhow::Ok((folder, library))
+    };
+    prepare().with_context(|| format!("cannot write to {}", parent.display()))
+}
+
 impl<'s> Supervisor<'s> {
     pub fn new(settings: &'s Settings, matches: &ArgMatches) -> Result<Self> {
-        let folder = tempfile::Builder::new().prefix("cuguard-").tempdir().context("cannot make a temporary folder")?;
-        let library = shim::in_cache().or_else(|error| {
-            say(format_args!("{error:#}; using a temporary copy"));
-            shim::unpack(&folder.path().join("library"))
+        let cached = shim::in_cache().inspect_err(|error| say(format_args!("{error:#}; using a temporary copy"))).ok();
+        let (folder, library) = prepare_folder(&std::env::temp_dir(), cached.clone()).or_else(|error| {
+            let in_memory = prepare_folder(Path::new(IN_MEMORY), cached);
+            in_memory.inspect(|_| say(format_args!("{error:#}; using {IN_MEMORY}"))).map_err(|_| error)
         })?;
         let mut this = Self { settings, library, variables: Vec::new(), folder };
-        std::fs::create_dir(this.scratch_file(TALLIES))?;
         this.set(tally::FOLDER_VARIABLE, this.scratch_file(TALLIES));
         this.set(SUPERVISOR_VARIABLE, std::process::id().to_string());
         for flag in Settings::command().get_arguments() {
