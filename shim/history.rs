@@ -71,6 +71,10 @@ pub fn tag(number: u64) -> u32 {
 }
 
 impl History {
+    pub fn count(&self) -> u64 {
+        self.launches.load(Relaxed)
+    }
+
     /// Takes `count` numbers, and returns the first.
     pub fn number(&self, count: u64) -> u64 {
         self.launches.fetch_add(count, Relaxed) + 1

@@ -10,8 +10,10 @@ use crate::stack::Event;
 /// A `size` of zero frees the block.
 pub fn declare(start: u64, size: u64, reserved: u64, event: impl FnOnce() -> Event) {
     if let Some(session) = Session::existing().filter(|_| start != 0) {
-        let is_captured = session.captures.load(Relaxed) > 0;
-        session.guarded(|| session.buffers.declare(Declaration { start, size, reserved, event: event(), is_captured }));
+        let (is_captured, launches) = (session.captures.load(Relaxed) > 0, session.history.count());
+        session.guarded(|| {
+            session.buffers.declare(Declaration { start, size, reserved, event: event(), is_captured, launches })
+        });
     }
 }
 

@@ -41,7 +41,7 @@ struct Zone {
 struct Armed {
     /// By the buffer's start.
     zones: FxHashMap<u64, Zone>,
-    exposed: Vec<u64>,
+    exposed: FxHashSet<u64>,
     spent: Duration,
     started: Option<Instant>,
 }
@@ -142,7 +142,7 @@ impl Session {
         }
         if let Some(zone) = armed.zones.get_mut(&start).filter(|zone| zone.exposed_since.is_none()) {
             zone.exposed_since = Some(launch);
-            armed.exposed.push(start);
+            armed.exposed.insert(start);
             self.zones.is_due.store(true, Relaxed);
         }
     }
@@ -150,7 +150,11 @@ impl Session {
     /// Call before the driver gets a buffer back.
     pub fn retire_zone(&self, start: u64) {
         if self.zones.scans.load(Relaxed) > 0 || self.zones.is_due() {
-            let zone = self.zones.armed.lock().zones.remove(&start);
+            let zone = {
+                let mut armed = self.zones.armed.lock();
+                armed.exposed.remove(&start);
+                armed.zones.remove(&start)
+            };
             if let Some(zone @ Zone { exposed_since: Some(since), .. }) = &zone {
                 // The free is about to wait for the device anyway.
                 _ = driver::synchronize();

@@ -213,3 +213,10 @@ fn host_stacks_have_names_and_lines_on_every_way_in() {
 fn a_launch_through_a_function_with_no_hook_is_named_as_unchecked() {
     run("./by-dlsym old-launch").assert_says("launches through this form of cuLaunchGrid are not checked");
 }
+
+#[test]
+fn a_report_names_the_block_that_the_launch_had_and_not_a_later_one_in_its_place() {
+    let (run, line) = (run("./linked reused-block"), line_of(&fixture("fake/client.cpp"), "the launch's block"));
+    assert!(run.kinds() == ["out-of-bounds"] && !run.stderr.contains("freed"), "{}", run.stderr);
+    run.assert_says(&format!("scenario (client.cpp:{line})"));
+}

@@ -12,7 +12,7 @@ use support::{cuguard, outcome, succeed};
 fn a_million_launches_that_all_differ_take_no_more_memory_than_the_first_tenth() {
     let run = run("./linked varied");
     let [early, late] = <[u64; 2]>::try_from(Vec::from_iter(run.stdout.lines().flat_map(str::parse))).unwrap();
-    assert!(late < early + 4096, "{early} KiB grew to {late}");
+    assert!(early > 0 && late < early + 4096, "{early} KiB grew to {late}");
     assert_eq!((run.log.len(), run.launches().iter().sum()), (1, 1_000_000u64));
 }
 

@@ -4,6 +4,7 @@ use super::{Extent, Finding, Kind, Launch, Narrator, bytes};
 use crate::analysis::{Guarded, Site};
 use crate::instrument::abi::Fault;
 use crate::kernel::Kernel;
+use crate::memory::Kind::PoolBlock;
 use crate::memory::{Entry, NULL_REACH, RED_ZONE};
 use crate::ptx::Space;
 use crate::source::demangle;
@@ -46,7 +47,8 @@ enum Target<'t> {
 impl Narrator<'_> {
     pub fn bad_access(&self, access: &BadAccess) -> Option<Finding> {
         let (fault, site) = (access.fault, access.kernel.sites.get(access.fault.site as usize)?);
-        let target = self.target(access, site);
+        let block = self.memory.blocks.as_of(fault.low, access.launch.map_or(u64::MAX, |launch| launch.number));
+        let target = self.target(access, site, block.as_ref());
         let bounds = if let Target::Buffer(entry) = target { entry.buffer.range() } else { fault.low..fault.high };
         let extent = Extent::new(fault.address, fault.size.into(), bounds);
         let (kind, what) = self.classify(access, site, &target, &extent);
@@ -68,7 +70,11 @@ impl Narrator<'_> {
             _ => String::new(),
         };
         finding = match target {
-            Target::Buffer(entry) => self.buffer(finding, &if role.is_empty() { role } else { role + ", " }, entry),
+            Target::Buffer(entry) => {
+                // A free that came after the launch is no part of the story.
+                let entry = Entry { freed: entry.freed.filter(|_| kind == Kind::UseAfterFree), ..entry.clone() };
+                self.buffer(finding, &if role.is_empty() { role } else { role + ", " }, &entry)
+            }
             Target::Nothing if !role.is_empty() => finding.note("pointer", role),
             _ => finding,
         };
@@ -76,7 +82,8 @@ impl Narrator<'_> {
         Some(self.advise(finding, access, site, &extent))
     }
 
-    fn target(&self, access: &BadAccess, site: &Site) -> Target<'_> {
+    /// `block` is the pool's block that the launch had where the device's bounds start.
+    fn target<'t>(&'t self, access: &BadAccess, site: &Site, block: Option<&'t Entry>) -> Target<'t> {
         let (fault, memory) = (access.fault, self.memory);
         let array = |space: Space| match space {
             Space::Shared | Space::Cluster => "shared array",
@@ -100,9 +107,9 @@ impl Narrator<'_> {
         let is_what_the_device_saw = |entry: &&Entry| {
             entry.buffer.start == fault.low && [fault.low, entry.buffer.range().end].contains(&fault.high)
         };
-        let own =
-            [memory.blocks.find(fault.low), memory.find(fault.low)].into_iter().flatten().find(is_what_the_device_saw);
+        let own = [block, memory.find(fault.low)].into_iter().flatten().find(is_what_the_device_saw);
         // A block that has since been handed out again.
+        let own = own.filter(|own| own.freed.is_some() || fault.low != fault.high || own.buffer.kind != PoolBlock);
         if own.is_none() && fault.low != 0 && !memory.blocks.is_empty() {
             return Target::Bounded(if fault.low == fault.high { FREED_BLOCK } else { "buffer" }.into());
         }

@@ -1,6 +1,6 @@
 //! Blocks that the program's own allocator carves out of buffers, such as PyTorch's tensors.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,6 +12,8 @@ use crate::stack::Event;
 /// Pools take whole pages from the driver, so no two share one.
 const PAGE_BITS: u32 = super::PAGE.ilog2();
 
+const MAX_RECENT: usize = 1 << 12;
+
 /// What an allocator says about one block.
 pub struct Declaration {
     pub start: u64,
@@ -21,12 +23,17 @@ pub struct Declaration {
     pub event: Event,
     /// A graph was being captured.
     pub is_captured: bool,
+    /// How many launches the process had made.
+    pub launches: u64,
 }
 
 #[derive(Default)]
 pub struct Blocks {
     /// By start; no two overlap. A freed one stays until its place is used again.
     entries: BTreeMap<u64, Entry>,
+    /// The latest blocks with the count of launches before each, oldest first. A launch's bad access is reported once
+    /// the device gets to it, and by then the pool may have handed the same place out again.
+    recent: VecDeque<(Arc<Buffer>, u64)>,
     /// Pages with a block that was allocated during a capture. Replays use those blocks whatever the allocator
     /// believes by then, and so may whatever reads their results.
     graph_pages: FxHashSet<u64>,
@@ -57,13 +64,30 @@ impl Blocks {
         self.entries.extract_if(first..range.end, |_, _| true).for_each(drop);
     }
 
-    pub fn insert(&mut self, block: Buffer, is_captured: bool) {
+    pub fn insert(&mut self, block: Buffer, is_captured: bool, launches: u64) {
         // Pools mostly hand out the same blocks again.
         if self.entries.get(&block.start).is_none_or(|old| old.buffer.limit() < block.limit()) {
             self.remove_within(block.start..block.limit());
         }
         self.graph_pages.extend(pages(block.start..block.limit()).take_while(|_| is_captured));
-        self.entries.insert(block.start, Entry { buffer: Arc::new(block), freed: None, is_released: false });
+        let buffer = Arc::new(block);
+        if self.recent.len() == MAX_RECENT {
+            self.recent.pop_front();
+        }
+        self.recent.push_back((Arc::clone(&buffer), launches));
+        self.entries.insert(buffer.start, Entry { buffer, freed: None, is_released: false });
+    }
+
+    /// The block that started at `start` when that launch was made, if that is still known.
+    pub fn as_of(&self, start: u64, launch: u64) -> Option<Entry> {
+        let mut there = self.recent.iter().rev().filter(|(block, _)| block.start == start).peekable();
+        if there.peek().is_none_or(|(_, before)| *before < launch)
+            && let Some(current) = self.find(start)
+        {
+            return Some(current.clone());
+        }
+        let (buffer, _) = there.find(|(_, before)| *before < launch)?;
+        Some(Entry { buffer: Arc::clone(buffer), freed: None, is_released: false })
     }
 
     pub fn free(&mut self, start: u64, event: Event) {

@@ -103,7 +103,7 @@ impl Memory {
     }
 
     /// A block outside any live buffer is ignored: cuguard could not tell when its memory goes.
-    pub fn declare(&mut self, Declaration { start, size, reserved, event, is_captured }: Declaration) {
+    pub fn declare(&mut self, Declaration { start, size, reserved, event, is_captured, launches }: Declaration) {
         let end = start.checked_add(size.max(reserved));
         if size == 0 {
             self.blocks.free(start, event);
@@ -111,7 +111,7 @@ impl Memory {
             let red_zone = reserved.saturating_sub(size);
             let block =
                 Buffer { start, size, red_zone, kind: Kind::PoolBlock, context: 0, stream: 0, allocated: event };
-            self.blocks.insert(block, is_captured);
+            self.blocks.insert(block, is_captured, launches);
         }
     }
 

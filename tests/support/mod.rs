@@ -41,7 +41,9 @@ pub fn assemble(path: &Path) -> PathBuf {
     let (text, cubin) = (std::fs::read_to_string(path).unwrap(), path.with_extension("cubin"));
     let target = text.lines().find_map(|line| line.strip_prefix(".target ")).unwrap().split(',').next().unwrap();
     // cuguard's own kernels are for older GPUs than this ptxas compiles for.
-    succeed(Command::new("ptxas").args(["-arch", &target.trim().replace("sm_50", "sm_75")]).arg(path).arg("-o").arg(&cubin));
+    succeed(
+        Command::new("ptxas").args(["-arch", &target.trim().replace("sm_50", "sm_75")]).arg(path).arg("-o").arg(&cubin),
+    );
     cubin
 }
 
