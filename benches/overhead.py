@@ -31,10 +31,10 @@ def measure(command: list[str]) -> Results:
     return {name: (float(time), checksum) for name, time, checksum in rows}
 
 
-def best_of_rounds(commands: dict[str, list[str]]) -> dict[str, Results]:
+def best_of_rounds(commands: dict[str, list[str]], rounds: int = ROUNDS) -> dict[str, Results]:
     """Rounds alternate between the tools, since the cost of a launch differs from one process to the next."""
     best = {tool: measure(command) for tool, command in commands.items()}
-    for _ in range(ROUNDS - 1):
+    for _ in range(rounds - 1):
         for tool in commands.keys() - {SANITIZER}:
             best[tool] = {name: min(result, best[tool][name]) for name, result in measure(commands[tool]).items()}
     return best
@@ -47,9 +47,9 @@ def table(title: str, results: dict[str, Results], cell: Callable[[float, float]
         print(f"| {name} | {base:.2f} | {' | '.join(cell(other[name][0], base) for other in others)} |")
 
 
-def ratios(title: str, commands: dict[str, list[str]], has_mean: bool = True) -> bool:
+def ratios(title: str, commands: dict[str, list[str]], has_mean: bool = True, rounds: int = ROUNDS) -> bool:
     """Prints the table, and says whether every result equals the native one."""
-    results = best_of_rounds(commands)
+    results = best_of_rounds(commands, rounds)
     table(title, results, lambda own, base: f"{own / base:.2f}x")
     native, *others = results.values()
     means = [statistics.geometric_mean(other[name][0] / native[name][0] for name in native) for other in others]
@@ -113,7 +113,7 @@ def main() -> int:
         script = [sys.executable, str(HERE / "training.py")]
         commands = {name: [*tool, *script] for name, tool in plain.items()}
         commands |= {name: [*tool, *script, "--rounds", "1"] for name, tool in sanitizer.items()}
-        are_equal.append(ratios("training", commands, has_mean=False))
+        are_equal.append(ratios("training", commands, has_mean=False, rounds=2))
     return not all(are_equal)
 
 

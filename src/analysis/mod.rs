@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod affine;
+pub mod bits;
 pub mod flow;
 pub mod origin;
 mod semantics;

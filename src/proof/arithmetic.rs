@@ -4,6 +4,9 @@ use super::Prover;
 use super::form::{Form, Interval};
 use crate::analysis::value::{Op, ValueId, zero_extend};
 
+/// More than any block's shared memory.
+const MAX_SWIZZLED: u64 = 1 << 18;
+
 impl Prover<'_> {
     pub(super) fn binary(&mut self, op: Op, a: ValueId, b: ValueId, bits: u8) -> Option<Form> {
         match op {
@@ -47,11 +50,29 @@ impl Prover<'_> {
                     self.unknown(by(shift.low).hull(by(shift.high)), 0)
                 }
             },
+            Op::Or | Op::Xor if self.summary.ones[a] & self.summary.ones[b] == 0 => {
+                let sum = self.form(a).plus(&self.form(b));
+                self.within_mask(sum, self.summary.ones[a] | self.summary.ones[b])
+            }
             Op::And | Op::Or | Op::Xor => {
+                let [first, second] = [a, b].map(|side| self.summary.ones[side]);
                 let (a, b) = (self.form(a), self.form(b));
                 let (a, b) = if a.as_constant().is_some() { (b, a) } else { (a, b) };
-                self.bitwise(op, a, b, bits)
+                let result = self.bitwise(op, a, b, bits);
+                if op == Op::And { result } else { self.within_mask(result, first | second) }
             }
+        }
+    }
+
+    /// A swizzled offset into shared memory is bounded better by its bits than by its parts.
+    fn within_mask(&mut self, form: Option<Form>, ones: u64) -> Option<Form> {
+        let all = Interval::new(0, ones.into());
+        let is_as_good =
+            |form: &Form| form.trailing_zeros() >= ones.trailing_zeros().min(32) && self.work.solver.within(form, all);
+        if ones >= MAX_SWIZZLED || form.as_ref().is_some_and(is_as_good) {
+            form
+        } else {
+            self.unknown(all, ones.trailing_zeros())
         }
     }
 
@@ -86,7 +107,8 @@ impl Prover<'_> {
 
     /// Division rounds towards zero, and by zero gives anything.
     fn divide(&mut self, a: &Form, b: &Form, wants_remainder: bool) -> Option<Form> {
-        let divisor = Some(self.work.solver.range(b)).filter(|divisor| divisor.low > 0)?;
+        // On a path that no thread takes, a range can be empty.
+        let divisor = Some(self.work.solver.range(b)).filter(|divisor| (1..=divisor.high).contains(&divisor.low))?;
         if let Some(divisor) = divisor.point()
             && self.work.solver.at_least(a, 0)
         {

@@ -184,6 +184,24 @@ impl Solver {
 
     pub fn at_most(&mut self, form: &Form, limit: i128) -> bool {
         self.upper(form, Some(limit)) <= limit
+            || self.with_guards_applied(form).is_some_and(|larger| self.upper(&larger, Some(limit)) <= limit)
+    }
+
+    /// A form that is at least as large, with whole multiples of the assumed facts added to cancel their earliest atoms.
+    ///
+    /// A tile's row and column each have a guard and a block index of their own, but share the atoms made from the
+    /// thread's index. The search starts from those, and runs out of steps before it finds the right multiples.
+    fn with_guards_applied(&self, form: &Form) -> Option<Form> {
+        let guards = self.path.iter().rev().filter_map(|&(scope, _)| self.facts[scope].assumed);
+        let mut larger = None;
+        for guard in guards.map(|guard| &self.relations[guard]).filter(|guard| guard.terms.len() > 1) {
+            let (current, (atom, factor)) = (larger.as_ref().unwrap_or(form), guard.terms[0]);
+            let wanted = current.coefficient(atom).checked_neg()?;
+            if wanted.checked_rem(factor)? == 0 && wanted / factor > 0 {
+                larger = Some(current.combine(1, guard, wanted / factor)?);
+            }
+        }
+        larger
     }
 
     pub fn at_least(&mut self, form: &Form, limit: i128) -> bool {
@@ -203,11 +221,10 @@ impl Solver {
         let form = form.split(form.stride()).0;
         let &(latest, factor) = form.terms.last().expect("a constant was decided above");
         self.export_definitions(&form);
-        // Counting in steps of `factor` can round what the other terms leave, as after a loop's remainder is peeled.
-        let (steps, rest) = form.split(factor.abs());
-        let is_derived = |term: &(Atom, i64)| !self.atoms[term.0 as usize].definition.is_empty();
-        let rounded =
-            rest.terms.iter().any(is_derived).then(|| steps.offset(floor_div(self.upper(&rest, None), factor.abs())));
+        // Counting in steps of a factor can round what the other terms leave: the latest atom's after a loop's remainder
+        // is peeled, and the earliest's at a tile's edge.
+        let earliest = Some(form.terms[0].1.abs()).filter(|&earliest| earliest > factor.abs());
+        let rounded = [Some(factor.abs()), earliest].map(|step| self.in_steps(&form, step?));
         let mut range = self.ranges[latest as usize];
         let slack = floor_div(self.interval(&form).high, factor.abs());
         if factor > 0 {
@@ -221,7 +238,14 @@ impl Solver {
         let (is_relation, stored) = (form.terms.len() > 1, self.store(form));
         self.push(is_relation.then_some(stored), Some((latest, range)), None);
         self.facts.last_mut().into_iter().for_each(|fact| fact.assumed = Some(stored));
-        rounded.is_none_or(|rounded| self.assume(rounded))
+        rounded.into_iter().flatten().all(|rounded| self.assume(rounded))
+    }
+
+    /// A form that is non-negative wherever `form` is, without the derived terms that are smaller than `step`.
+    fn in_steps(&mut self, form: &Form, step: i64) -> Option<Form> {
+        let (steps, rest) = form.split(step);
+        let is_derived = |term: &(Atom, i64)| !self.atoms[term.0 as usize].definition.is_empty();
+        rest.terms.iter().any(is_derived).then(|| steps.offset(floor_div(self.upper(&rest, None), step)))
     }
 
     /// A fact about a derived atom is also one about what it derives from, which the search must be able to find.

@@ -52,6 +52,8 @@ pub(super) struct LoopSummary {
 #[derive(Serialize, Deserialize)]
 pub struct Summary {
     pub(super) facts: FunctionFacts,
+    /// For each value, the bits that it can have.
+    pub(super) ones: Vec<u64>,
     pub(super) symbols: Vec<Option<Extent>>,
     pub(super) blocks: Vec<BlockSummary>,
     pub(super) loops: Vec<LoopSummary>,
@@ -108,6 +110,7 @@ impl Summary {
         });
         Self {
             pointers: pointers.collect(),
+            ones: crate::analysis::bits::possible_ones(values),
             first_uses: first_uses(&facts, &analysis.pointer_parameters[0]),
             displacements: displacements(&facts, &analysis.pointer_parameters[0], &input_of),
             symbols: (0..program.symbols.len()).map(|symbol| extent(program, symbol)).collect(),
