@@ -37,6 +37,12 @@ pub struct Gate {
     align: u32,
 }
 
+/// The first and the last 32-bit index whose multiple of `scale` lies between two offsets.
+fn indices([low, high]: [i64; 2], scale: i64, signed: bool) -> [i64; 2] {
+    let (least, most) = if signed { (i32::MIN.into(), i32::MAX.into()) } else { (0, u32::MAX.into()) };
+    [low.saturating_add(scale - 1).div_euclid(scale).max(least), high.div_euclid(scale).min(most)]
+}
+
 impl Gate {
     fn words(&self) -> usize {
         if self.tested == Tested::Address { 2 } else { 1 }
@@ -50,10 +56,7 @@ impl Gate {
         let (Tested::Index { scale, signed } | Tested::Count { scale, signed }) = self.tested else {
             return words.extend([first, last].map(i64::cast_unsigned));
         };
-        let [first, last] = [first, last].map(|address| address.wrapping_sub_unsigned(pointer));
-        let (least, most) = if signed { (i32::MIN.into(), i32::MAX.into()) } else { (0, u32::MAX.into()) };
-        let first = first.saturating_add(scale - 1).div_euclid(scale).max(least);
-        let last = last.div_euclid(scale).min(most);
+        let [first, last] = indices([first, last].map(|address| address.wrapping_sub_unsigned(pointer)), scale, signed);
         words.extend([match self.tested {
             Tested::Count { .. } if first <= 0 => (last + 1).clamp(0, u32::MAX.into()).cast_unsigned(),
             Tested::Count { .. } => 0,
@@ -106,6 +109,19 @@ impl Emitter<'_, '_> {
         Some(self.is_between(address, "s64", at, also))
     }
 
+    /// The size of an array that the PTX declares, if its start is a multiple of `align`. Its limits need no gate.
+    fn fixed_size(&self, root: ValueId, align: u32) -> Option<i64> {
+        let (start, own_size) = match self.values[root].value {
+            Value::Object { address, size } => (address, Some(size)),
+            _ => (root, None),
+        };
+        let (base, offset) = self.values.base_and_offset(start);
+        let Value::Symbol(symbol) = self.values[base].value else { return None };
+        let variable = self.unit.program.symbols[symbol].variable()?;
+        (variable.align >= align.into() && offset % i64::from(align) == 0).then_some(())?;
+        own_size.or(variable.size)?.try_into().ok().filter(|&size| size < MAX_REACH)
+    }
+
     /// The whole check of `root[index]` with a 32-bit index. Unless it `must_be_exact`, a good access may fail it.
     pub(super) fn gate_index(
         &mut self,
@@ -124,6 +140,12 @@ impl Emitter<'_, '_> {
             return None;
         }
         let span = span.start + form.constant..span.end + form.constant;
+        if let Some(size) = self.fixed_size(root, access.align) {
+            let [first, last] = indices([-span.start, size - span.end], scale, signed);
+            let index = self.value(index);
+            let above = self.out.compute(32, "sub.s32", format_args!("{index}, {first}"));
+            return Some(self.out.compute(1, "setp.lt.u32", format_args!("{above}, {}", (last - first + 1).max(0))));
+        }
         let counts = !must_be_exact && self.unit.policy.has_exact_pointers && span.start >= 0;
         let tested = if counts { Tested::Count { scale, signed } } else { Tested::Index { scale, signed } };
         let (at, index) = (self.place_gate(root, tested, span, access.align)?, self.value(index));

@@ -133,8 +133,9 @@ impl Emitter<'_, '_> {
                 break;
             }
         }
-        // ptxas only widens neighbouring shared loads if they are not predicated, so those are checked up front.
-        let is_early = groups.list.iter().all(|group| self.can_check_at(start, group));
+        // One check has no others to wait for. And ptxas only widens neighbouring shared loads if they are not
+        // predicated, so those are checked up front too.
+        let is_early = groups.list.len() == 1 || groups.list.iter().all(|group| self.can_check_at(start, group));
         let commit = if is_early { start } else { commit.unwrap_or(last + 1) };
         Segment { lines: start..last + 1, commit, groups: groups.list, saved: self.clobbered_inputs(start..commit) }
     }
