@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time the benchmarks native, under cuguard and under compute-sanitizer, in one run. Needs a GPU and nvcc."""
+"""Time the benchmarks native, under cuguard and under compute-sanitizer. Needs a GPU, nvcc and PyTorch."""
 
 import argparse
 import os
@@ -19,10 +19,14 @@ ROUNDS = 3
 Results = dict[str, tuple[float, str]]
 
 
+class Failed(Exception):
+    pass
+
+
 def run(command: list[str], env: dict[str, str] | None = None) -> str:
     result = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
     if result.returncode:
-        sys.exit(f"{' '.join(command)} exited with {result.returncode}:\n{result.stdout}{result.stderr}")
+        raise Failed(f"{result.stdout}{result.stderr}\n{' '.join(command)} exited with {result.returncode}")
     return result.stdout
 
 
@@ -33,11 +37,15 @@ def measure(command: list[str]) -> Results:
 
 def best_of_rounds(commands: dict[str, list[str]], rounds: int = ROUNDS) -> dict[str, Results]:
     """Rounds alternate between the tools, since the cost of a launch differs from one process to the next."""
-    best = {tool: measure(command) for tool, command in commands.items()}
+    best = {tool: measure(command) for tool, command in commands.items() if tool != SANITIZER}
     for _ in range(rounds - 1):
-        for tool in commands.keys() - {SANITIZER}:
+        for tool in best:
             best[tool] = {name: min(result, best[tool][name]) for name, result in measure(commands[tool]).items()}
-    return best
+    try:
+        return best | {tool: measure(command) for tool, command in commands.items() if tool == SANITIZER}
+    except Failed as failure:
+        print(f"\nleft out: {str(failure).splitlines()[-1]}")
+        return best
 
 
 def table(title: str, results: dict[str, Results], cell: Callable[[float, float], str]) -> None:

@@ -1,8 +1,7 @@
 #!/usr/bin/env python3
 """Time four Triton kernels, and print each one's microseconds and checksum. Given a name, run it without a mask."""
 
-# Triton reads the annotations of a kernel's parameters, so those stay as it wants them.
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 
 import sys
 
@@ -12,7 +11,7 @@ import triton.language as tl
 
 
 @triton.jit
-def softmax(out, rows, n, MASKED: tl.constexpr, BLOCK: tl.constexpr):
+def softmax(out: tl.tensor, rows: tl.tensor, n: tl.tensor, MASKED: tl.constexpr, BLOCK: tl.constexpr) -> None:
     columns = tl.arange(0, BLOCK)
     at = tl.program_id(0) * n + columns
     values = tl.load(rows + at, mask=columns < n, other=-1e30) if MASKED else tl.load(rows + at)
@@ -21,7 +20,9 @@ def softmax(out, rows, n, MASKED: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def layer_norm(out, rows, gains, n, MASKED: tl.constexpr, BLOCK: tl.constexpr):
+def layer_norm(
+    out: tl.tensor, rows: tl.tensor, gains: tl.tensor, n: tl.tensor, MASKED: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     columns = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0) * n + columns, columns < n
     values = tl.load(rows + at, mask=inside, other=0.0)
@@ -31,7 +32,15 @@ def layer_norm(out, rows, gains, n, MASKED: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def product(c, a, b, n, MASKED: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr):
+def product(
+    c: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    n: tl.tensor,
+    MASKED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     j = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     across, down = tl.arange(0, DEPTH)[None, :], tl.arange(0, DEPTH)[:, None]
@@ -45,7 +54,16 @@ def product(c, a, b, n, MASKED: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.con
 
 
 @triton.jit
-def attention(out, q, k, v, n, MASKED: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
+def attention(
+    out: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    n: tl.tensor,
+    MASKED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     head = tl.program_id(1) * n * WIDTH + tl.arange(0, WIDTH)[None, :]
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     queries = tl.load(q + head + i * WIDTH, mask=i < n, other=0.0)
