@@ -37,8 +37,6 @@ fn main() {
         .arg(&folder)
         .args((profile == "release").then_some("--release"))
         .env(INNER, "1")
-        // The driver leaves little of the instruction cache to a hook, so its code should be short and close together.
-        .envs([("CARGO_PROFILE_RELEASE_LTO", "fat"), ("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1")])
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .expect("cargo runs");

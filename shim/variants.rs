@@ -150,7 +150,7 @@ impl Variant {
         let compile = |policy| {
             let rewritten = need.loaded.rewrite(session, &checked, policy)?;
             // Optimising a debug build could change its rounding, and break code that only works unoptimised.
-            driver::load_ptx(&rewritten.ptx(), !kernel.is_debug)
+            driver::load_ptx(&rewritten.to_string(), !kernel.is_debug)
                 .map(|module| (module, rewritten))
                 .map_err(WhyWatched::Refused)
         };

@@ -39,7 +39,7 @@ fn kernels(ptx: String) -> Vec<Analysed> {
 /// The kernel with all its checks, and the cubin that ptxas makes of it.
 fn rewritten(kernel: &Analysed, policy: Policy, folder: &Path) -> (String, std::path::PathBuf) {
     let (ptx, path) = (
-        kernel.rewrite(&kernel.modules, &kernel.summary.open_sites, policy).unwrap().ptx(),
+        kernel.rewrite(&kernel.modules, &kernel.summary.open_sites, policy).unwrap().to_string(),
         folder.join("rewritten.ptx"),
     );
     std::fs::write(&path, &ptx).unwrap();
@@ -123,7 +123,7 @@ fn an_unknown_instruction_is_kept_and_counted_as_unchecked() {
             && kernel
                 .rewrite(&kernel.modules, &kernel.summary.open_sites, HALTING)
                 .unwrap()
-                .ptx()
+                .to_string()
                 .contains("teleport.b8 [%row], 1;")
     );
 }

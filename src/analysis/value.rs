@@ -1,8 +1,10 @@
 //! Integer values as a shared graph of expressions. Equal expressions are one node.
 
+use std::hash::BuildHasher;
 use std::ops::Index;
 
-use rustc_hash::FxHashMap;
+use hashbrown::HashTable;
+use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
@@ -143,7 +145,7 @@ pub struct Values {
     nodes: Vec<Node>,
     /// Only needed while values are added, which those of a cached analysis never are.
     #[serde(skip)]
-    interned: FxHashMap<(Value, u8), ValueId>,
+    interned: HashTable<u32>,
     pub phis: Vec<Phi>,
 }
 
@@ -185,15 +187,19 @@ impl Values {
     }
 
     pub fn add_at_rank(&mut self, value: Value, bits: u8, rank: usize) -> ValueId {
-        *self.interned.entry((value, bits)).or_insert_with(|| {
+        let key = |&id: &u32| (self.nodes[id as usize].value, self.nodes[id as usize].bits);
+        let (hash, next) = (|key: (Value, u8)| FxBuildHasher.hash_one(key), self.nodes.len());
+        let entry = self.interned.entry(hash((value, bits)), |id| key(id) == (value, bits), |id| hash(key(id)));
+        let id = *entry.or_insert(next as u32).get() as ValueId;
+        if id == next {
             let mut node = Node { value, bits, depth: 0, latest_rank: rank, definition: None };
             for operand in value.operands() {
                 node.depth = node.depth.max(self.nodes[operand].depth + 1);
                 node.latest_rank = node.latest_rank.max(self.nodes[operand].latest_rank);
             }
             self.nodes.push(node);
-            self.nodes.len() - 1
-        })
+        }
+        id
     }
 
     pub fn note_definition(&mut self, id: ValueId, line: usize, register: Register) {

@@ -39,8 +39,8 @@ pub fn run(Arguments { input, output }: &Arguments) -> anyhow::Result<()> {
         added.unwrap_or_else(|why| super::say(format_args!("left out {}: {why}", demangle(name))));
     })?;
     ensure!(!rewritten.is_empty(), "{}: it has no kernel that can be rewritten", input.file.display());
-    let Some(path) = output else { return super::print(rewritten.ptx().as_bytes()) };
+    let Some(path) = output else { return super::printed(write!(std::io::stdout(), "{rewritten}")) };
     std::fs::File::create(path)
-        .and_then(|mut file| file.write_all(rewritten.ptx().as_bytes()))
+        .and_then(|mut file| write!(file, "{rewritten}"))
         .with_context(|| path.display().to_string())
 }

@@ -54,9 +54,13 @@ fn say(message: impl std::fmt::Display) {
     _ = writeln!(std::io::stderr(), "cuguard: {}", inert(&message.to_string()));
 }
 
-/// A reader that stops early, as `head` does, is no failure.
 fn print(text: &[u8]) -> anyhow::Result<()> {
-    match std::io::stdout().write_all(text) {
+    printed(std::io::stdout().write_all(text))
+}
+
+/// A reader that stops early, as `head` does, is no failure.
+fn printed(outcome: std::io::Result<()>) -> anyhow::Result<()> {
+    match outcome {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }

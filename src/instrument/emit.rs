@@ -1,5 +1,6 @@
 //! Writes one function's body, block by block.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::ops::Range;
@@ -22,11 +23,27 @@ use crate::program::{Effect, Function, Instruction, Line, Register, Unsupported}
 const MAX_CHECKS: usize = 3000;
 const MAX_SLOW_CALLS: usize = 1000;
 
-pub(super) struct Body {
-    pub ptx: String,
+/// What a written function needs from its launches.
+pub(super) struct Needs {
     /// It searches the table of buffers.
     pub looks_up: bool,
     pub gates: Vec<Gate>,
+}
+
+/// Where each line's items start in a list that is in line order.
+struct ByLine(Vec<usize>);
+
+impl ByLine {
+    fn new(line_count: usize, lines: impl Iterator<Item = usize>) -> Self {
+        let mut starts = vec![0; line_count + 1];
+        lines.for_each(|line| starts[line + 1] += 1);
+        (0..line_count).for_each(|line| starts[line + 1] += starts[line]);
+        Self(starts)
+    }
+
+    fn at(&self, line: usize) -> Range<usize> {
+        self.0.get(line..).and_then(<[_]>::first_chunk).map_or(0..0, |&[start, end]| start..end)
+    }
 }
 
 pub(super) struct Emitter<'e, 'a> {
@@ -35,7 +52,7 @@ pub(super) struct Emitter<'e, 'a> {
     pub function: &'e Function<'a>,
     pub facts: &'e FunctionFacts,
     /// The analysis's values, and those that hoisted checks add.
-    pub values: Values,
+    pub values: Cow<'e, Values>,
     pub out: Writer,
     pub scratch: String,
     /// The roots whose bounds some check or callee needs.
@@ -57,6 +74,8 @@ pub(super) struct Emitter<'e, 'a> {
     pub asked_about: Option<(ValueId, u8)>,
     pub slow_calls: usize,
     phis: Vec<Vec<usize>>,
+    accesses: ByLine,
+    writes: ByLine,
     /// The loops that have a second copy.
     copied: FxHashSet<LoopId>,
     /// While such a copy is written: its loop, and the accesses that its test covers.
@@ -66,7 +85,7 @@ pub(super) struct Emitter<'e, 'a> {
 impl<'e, 'a> Emitter<'e, 'a> {
     pub fn new(unit: &'e Unit<'e, 'a>, index: usize) -> Self {
         let facts = &unit.analysis.functions[index];
-        let values = facts.ssa.values.clone();
+        let values = Cow::Borrowed(&facts.ssa.values);
         let checked =
             facts.ssa.accesses.iter().enumerate().filter(|(access, _)| unit.checked[facts.first_site + access]);
         let origins = checked.filter_map(|(_, access)| facts.origins.of(access.address, access.space.into()));
@@ -76,6 +95,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
         let register_of = |root: &ValueId| {
             if let Value::Phi(phi) = values[*root].value { Some(values.phis[phi].register) } else { None }
         };
+        let line_count = unit.program.functions[index].lines.len();
         let mut phis = vec![Vec::new(); facts.flow.blocks.len()];
         values.phis.iter().enumerate().for_each(|(phi, each)| phis[each.block].push(phi));
         Self {
@@ -100,12 +120,15 @@ impl<'e, 'a> Emitter<'e, 'a> {
             asked_about: None,
             slow_calls: 0,
             phis,
+            accesses: ByLine::new(line_count, facts.ssa.accesses.iter().map(|access| access.line)),
+            writes: ByLine::new(line_count, facts.ssa.writes.iter().map(|write| write.0)),
             copied: FxHashSet::default(),
             inside_copy: None,
         }
     }
 
-    pub fn run(mut self) -> Result<Body, Unsupported> {
+    /// Appends the function to `ptx`, unless it cannot be rewritten.
+    pub fn run(mut self, ptx: &mut String) -> Result<Needs, Unsupported> {
         if self.unit.checked.count_ones(self.facts.first_site..self.facts.first_site + self.facts.ssa.accesses.len())
             > MAX_CHECKS
         {
@@ -124,20 +147,21 @@ impl<'e, 'a> Emitter<'e, 'a> {
             }
             self.emit_block(block, Some(block + 1));
         }
-        let mut ptx = String::from("{\n");
-        self.declare_registers(&mut ptx);
-        function.locals.iter().for_each(|&symbol| self.unit.declare(symbol, &mut ptx));
+        if self.slow_calls > MAX_SLOW_CALLS {
+            return Err(Unsupported::TooManyChecks);
+        }
+        self.obstacle.take().map_or(Ok(()), Err)?;
+        _ = writeln!(ptx, "\n{}\n{{", self.unit.head(self.index, &self.gates));
+        self.declare_registers(ptx);
+        function.locals.iter().for_each(|&symbol| self.unit.declare(symbol, ptx));
         let mut start = self.forget_remembered();
         if self.index == 0 {
             _ = writeln!(ptx, "\t.local .align 8 .b8 $cg_query[{}];\n\t.reg .b32 {QUERY};", size_of::<Query>());
             _ = writeln!(start, "\tmov.u32 {QUERY}, $cg_query;");
         }
-        self.out.finish(function, &start, &mut ptx);
+        self.out.finish(function, &start, ptx);
         ptx.push_str("}\n");
-        if self.slow_calls > MAX_SLOW_CALLS {
-            return Err(Unsupported::TooManyChecks);
-        }
-        self.obstacle.map_or(Ok(Body { ptx, looks_up: self.looks_up, gates: self.gates }), Err)
+        Ok(Needs { looks_up: self.looks_up, gates: self.gates })
     }
 
     fn declare_registers(&self, ptx: &mut String) {
@@ -161,9 +185,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
     }
 
     pub fn accesses_at(&self, line: usize) -> Range<usize> {
-        let accesses = &self.facts.ssa.accesses;
-        let first = accesses.partition_point(|access| access.line < line);
-        first..first + accesses[first..].iter().take_while(|access| access.line == line).count()
+        self.accesses.at(line)
     }
 
     /// The accesses of a line that the copy being written must check.
@@ -180,9 +202,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
     }
 
     pub fn writes_at(&self, line: usize) -> &'e [(usize, Register, ValueId)] {
-        let writes = &self.facts.ssa.writes;
-        let later = &writes[writes.partition_point(|write| write.0 < line)..];
-        &later[..later.iter().take_while(|write| write.0 == line).count()]
+        &self.facts.ssa.writes[self.writes.at(line)]
     }
 
     /// The label that a branch from the current block to `block` takes.

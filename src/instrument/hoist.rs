@@ -62,7 +62,7 @@ impl Emitter<'_, '_> {
         }
         let passed = &self.unit.analysis.pointer_parameters[0][..self.unit.passed_pointers];
         let is_gated = |root| self.index == 0 && facts.position_among(passed, root).is_some();
-        let values = &mut self.values;
+        let values = self.values.to_mut();
         let mut planner =
             Planner { facts, values, id, last: None, assumptions: Vec::new(), strides: FxHashMap::default() };
         planner.last = Some(planner.last_iteration()?);

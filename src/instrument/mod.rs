@@ -17,7 +17,7 @@ mod values;
 mod writer;
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
+use std::fmt::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
@@ -146,11 +146,12 @@ impl Rewritten {
             passed_pointers,
             room_for_gates: gates::MAX_GATE_WORDS.min(spare_words - WORDS_PER_POINTER * passed_pointers),
         };
-        let mut ptx = unit.declarations();
+        let earlier_length = self.kernels.len();
+        self.kernels += &unit.declarations();
         for index in (0..program.functions.len()).rev() {
-            let body = Emitter::new(&unit, index).run()?;
-            _ = write!(ptx, "\n{}\n{}", unit.head(index, &body.gates), body.ptx);
-            (self.looks_up, self.gates) = (self.looks_up | body.looks_up, body.gates);
+            let written = Emitter::new(&unit, index).run(&mut self.kernels);
+            let needs = written.inspect_err(|_| self.kernels.truncate(earlier_length))?;
+            (self.looks_up, self.gates) = (self.looks_up | needs.looks_up, needs.gates);
         }
         if !policy.has_tailored_calls {
             // A function whose address is taken gets standard calls.
@@ -160,7 +161,6 @@ impl Rewritten {
                     .into(),
             );
         }
-        self.kernels += &ptx;
         for symbol in &program.symbols {
             if let SymbolKind::Builtin(head) = symbol.kind {
                 self.builtins
@@ -179,16 +179,19 @@ impl Rewritten {
     pub fn is_empty(&self) -> bool {
         self.kernels.is_empty()
     }
+}
 
-    pub fn ptx(&self) -> String {
+/// The module's PTX.
+impl fmt::Display for Rewritten {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ((major, minor), (architecture, target)) = (self.version.max(MIN_VERSION), &self.target);
-        let mut ptx = format!(".version {major}.{minor}\n.target {target}\n.address_size 64\n\n");
-        _ = writeln!(ptx, ".visible .const .align 8 .u64 {CONSTANTS}[{}];", Constants::WORDS + self.variables.len());
-        _ = writeln!(ptx, ".visible .global .align 8 .u64 {HITS}[{}];\n", self.sites.max(1));
-        let runtime =
+        writeln!(out, ".version {major}.{minor}\n.target {target}\n.address_size 64\n")?;
+        writeln!(out, ".visible .const .align 8 .u64 {CONSTANTS}[{}];", Constants::WORDS + self.variables.len())?;
+        writeln!(out, ".visible .global .align 8 .u64 {HITS}[{}];\n", self.sites.max(1))?;
+        let mut runtime =
             [include_str!("../../kernels/runtime.ptx")].into_iter().chain(self.builtins.values().map(String::as_str));
-        ptx.extend(runtime.map(|source| abi::runtime(source, *architecture)));
-        ptx + "\n" + &self.kernels
+        runtime.try_for_each(|source| out.write_str(&abi::runtime(source, *architecture)))?;
+        write!(out, "\n{}", self.kernels)
     }
 }
 

@@ -24,7 +24,8 @@ const CLASSES: [(&str, &str); 4] = [("%cgp", "pred"), ("%cgh", "b16"), ("%cgw", 
 
 impl fmt::Display for Temp {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}{}", CLASSES[self.class].0, self.number)
+        out.write_str(CLASSES[self.class].0)?;
+        self.number.fmt(out)
     }
 }
 
@@ -64,7 +65,10 @@ impl Writer {
     }
 
     pub fn line(&mut self, line: fmt::Arguments) {
-        _ = writeln!(self.text(), "\t{line}");
+        let text = self.text();
+        text.push('\t');
+        _ = text.write_fmt(line);
+        text.push('\n');
     }
 
     pub fn label(&mut self, label: impl fmt::Display) {

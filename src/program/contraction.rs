@@ -42,6 +42,9 @@ pub(super) fn keep_fusable(function: &mut Function) {
             inserted.push((user, product.clone()));
         }
     }
+    if inserted.is_empty() {
+        return;
+    }
     inserted.sort_by_key(|(line, _)| *line);
     let mut inserted = inserted.into_iter().peekable();
     for (index, line) in std::mem::take(&mut function.lines).into_iter().enumerate() {
@@ -92,7 +95,7 @@ fn add_register_like(function: &mut Function, model: Register) -> Register {
     let name = Cow::Owned(format!("%cgm{}", function.registers.len()));
     function.registers.push(RegisterInfo {
         name,
-        declaration: function.registers[model].declaration,
+        declaration: function.registers[model].declaration.clone(),
         is_parameter: false,
     });
     function.registers.len() - 1

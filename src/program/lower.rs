@@ -1,6 +1,7 @@
 //! Flattens a function's nested scopes into one list of lines, with every name resolved.
 
 use std::borrow::Cow;
+use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -27,7 +28,7 @@ impl From<String> for Problem {
 struct Scope<'a> {
     names: FxHashMap<&'a str, Operand<'a>>,
     /// Families such as `%r<8>`, whose members are created on first use.
-    numbered: FxHashMap<&'a str, Declaration<'a>>,
+    numbered: FxHashMap<&'a str, Rc<Declaration<'a>>>,
 }
 
 pub(super) struct Lowering<'a, 'l> {
@@ -183,10 +184,10 @@ impl<'a> Lowering<'a, '_> {
         let is_local = matches!(kind, SymbolKind::Local(_));
         let operand = match declaration.space {
             Space::Register if declaration.numbered.is_some() => {
-                self.innermost().numbered.insert(declaration.name, declaration);
+                self.innermost().numbered.insert(declaration.name, declaration.into());
                 return;
             }
-            Space::Register => Operand::Register(self.add_register(declaration.name, declaration, !is_local)),
+            Space::Register => Operand::Register(self.add_register(declaration.name, declaration.into(), !is_local)),
             _ => {
                 let symbol = self.linker.declare(declaration.name, kind);
                 self.function.locals.extend(is_local.then_some(symbol));
@@ -196,7 +197,7 @@ impl<'a> Lowering<'a, '_> {
         self.innermost().names.insert(declaration.name, operand);
     }
 
-    fn add_register(&mut self, name: &'a str, declaration: Declaration<'a>, is_parameter: bool) -> Register {
+    fn add_register(&mut self, name: &'a str, declaration: Rc<Declaration<'a>>, is_parameter: bool) -> Register {
         let id = self.function.registers.len();
         // Without `%` the name could also be a variable's, which it would hide once scopes are gone.
         let is_unique = self.register_names.insert(name) && (is_parameter || name.starts_with('%'));
@@ -215,7 +216,7 @@ impl<'a> Lowering<'a, '_> {
             let first_digit = name.trim_end_matches(|c: char| c.is_ascii_digit()).len();
             let family = (first_digit..name.len()).find_map(|split| {
                 let family = scope.numbered.get(&name[..split])?;
-                (name[split..].parse().ok() < family.numbered).then_some(*family)
+                (name[split..].parse().ok() < family.numbered).then(|| Rc::clone(family))
             });
             if let Some(family) = family {
                 let operand = Operand::Register(self.add_register(name, family, false));

@@ -9,6 +9,7 @@ mod operands;
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::rc::Rc;
 
 pub use instruction::{Effect, Instruction, Operand};
 pub use location::Location;
@@ -66,7 +67,8 @@ impl<'a> Function<'a> {
 pub struct RegisterInfo<'a> {
     /// Unique in the function.
     pub name: Cow<'a, str>,
-    pub declaration: Declaration<'a>,
+    /// Shared by a family such as `%r<8>`.
+    pub declaration: Rc<Declaration<'a>>,
     /// Declared in the function's head, not in its body.
     pub is_parameter: bool,
 }
