@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::session::Session;
-use super::{python, stacks};
+use super::stacks;
 use crate::memory::Declaration;
 use crate::stack::Event;
 
@@ -20,6 +20,5 @@ pub fn declare(start: u64, size: u64, reserved: u64, event: impl FnOnce() -> Eve
 /// What `include/cuguard.h` calls.
 #[cfg_attr(cuguard_shim, unsafe(no_mangle))]
 extern "C" fn cuguard_block_allocated(start: u64, size: u64, reserved: u64) {
-    let stack = || if python::is_present() { stacks::in_python() } else { stacks::capture() };
-    declare(start, size, reserved, || Event { call: "a pool allocator", stack: stack() });
+    declare(start, size, reserved, || Event { call: "a pool allocator", stack: stacks::in_program() });
 }

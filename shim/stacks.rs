@@ -69,13 +69,18 @@ impl Remembered {
         self.native
     }
 
-    /// For launches. Under Python, the native frames are many, slow to take, and tell the programmer little.
+    /// Under Python, the native frames are many, slow to take, and tell the programmer little.
     pub fn capture(&mut self) -> Stack {
         if python::is_present() { in_python() } else { Stack { native: self.native(), python: 0 } }
     }
 }
 
-pub fn in_python() -> Stack {
+/// The stack in the language that the program is written in.
+pub fn in_program() -> Stack {
+    Remembered::default().capture()
+}
+
+fn in_python() -> Stack {
     Stack { native: 0, python: python::fingerprint().map_or(0, |number| PYTHON.keep(number, python::frames)) }
 }
 

@@ -73,8 +73,11 @@ pub fn padded(
         return Status::SUCCESS;
     }
     // PyTorch's segments fill whole pages, so padding costs one more, and its tensors have bounds of their own.
-    let wanted =
-        if os::is_pool_allocating() { 0 } else { session.buffers.read().red_zone_for(size, session.settings.red_zone) };
+    let wanted = if os::is_pool_allocating(size) {
+        0
+    } else {
+        session.buffers.read().red_zone_for(size, session.settings.red_zone)
+    };
     let (status, red_zone) = with_padding(session, call, size, wanted, &|padding| real(size + padding));
     on_success(status, out, |start| track(session, call, kind, start, [size, red_zone], stream))
 }

@@ -199,7 +199,7 @@ impl Executable {
     }
 
     fn decide(&mut self, session: &'static Session, call: &Call, executable: Handle, stream: Handle) {
-        let event = Event { call: call.name(), stack: stacks::Remembered::default().capture() };
+        let event = Event { call: call.name(), stack: stacks::in_program() };
         let occasion = Occasion { session, executable, stream, event: &event, first_number: &self.first_number };
         (self.kernels, self.tiers, self.suspect, self.has_bad_copy) = Default::default();
         for node in self.nodes.iter_mut().filter(|node| node.is_enabled) {

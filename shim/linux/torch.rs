@@ -2,11 +2,11 @@
 
 use std::cell::Cell;
 use std::ffi::CStr;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{LazyLock, Once};
 
-use super::lookup::{symbol_after, symbol_in};
+use super::lookup::{symbol_after, symbol_anywhere, symbol_in};
 use crate::shim::pools::declare;
 use crate::shim::session::Session;
 use crate::shim::stacks;
@@ -17,33 +17,72 @@ const TORCH_ALLOCATOR: &CStr = c"_ZN3c104cuda20CUDACachingAllocator9allocatorE";
 /// `allocate`, after the two destructors.
 const ALLOCATE_SLOT: usize = 2;
 const TORCH_CUDA_DEVICE: u8 = 1;
-/// PyTorch never leaves more than this unused at the end of a block, except with rounding options.
-const MAX_SLACK: u64 = 2 << 20;
 
-type Method = extern "C-unwind" fn(usize, usize, u64, usize, usize, usize) -> usize;
+type Method = extern "C-unwind" fn(*const u64, usize, u64, usize, usize, usize) -> usize;
 static REAL_ALLOCATE: AtomicUsize = AtomicUsize::new(0);
+/// The slot has been seen to return a block of the cache.
+static IS_CONFIRMED: AtomicBool = AtomicBool::new(false);
 
-thread_local! {
-    /// The size that PyTorch's allocator is being asked for.
-    static REQUESTED: Cell<u64> = const { Cell::new(0) };
+#[derive(Clone, Copy)]
+struct Block {
+    start: u64,
+    size: u64,
 }
 
-/// Whether the driver is being asked for one of PyTorch's segments.
-pub fn is_pool_allocating() -> bool {
-    REQUESTED.get() != 0
+/// A call of `allocate` that has not returned.
+#[derive(Clone, Copy)]
+struct Request {
+    size: u64,
+    answer: Option<Block>,
+}
+
+thread_local! {
+    static REQUEST: Cell<Option<Request>> = const { Cell::new(None) };
+}
+
+/// Whether `size` is being asked of the driver for a segment of PyTorch's cache. With that off, it is for one tensor.
+pub fn is_pool_allocating(size: u64) -> bool {
+    REQUEST.get().is_some_and(|request| request.size != size || IS_CONFIRMED.load(Relaxed))
 }
 
 /// Passes every argument register on, so it does no harm if the slot holds some other method.
-extern "C-unwind" fn allocate(result: usize, this: usize, size: u64, d: usize, e: usize, f: usize) -> usize {
-    struct Forget;
-    impl Drop for Forget {
+extern "C-unwind" fn allocate(result: *const u64, this: usize, size: u64, d: usize, e: usize, f: usize) -> usize {
+    /// Running out of memory throws.
+    struct Restore(Option<Request>);
+    impl Drop for Restore {
         fn drop(&mut self) {
-            REQUESTED.set(0);
+            REQUEST.set(self.0);
         }
     }
-    let _forget = (REQUESTED.set(size), Forget);
+    let _outer = Restore(REQUEST.replace(Some(Request { size, answer: None })));
     // SAFETY: this is what the slot held.
-    (unsafe { std::mem::transmute::<usize, Method>(REAL_ALLOCATE.load(Relaxed)) })(result, this, size, d, e, f)
+    let real = unsafe { std::mem::transmute::<usize, Method>(REAL_ALLOCATE.load(Relaxed)) };
+    let returned = real(result, this, size, d, e, f);
+    if let Some(block) = REQUEST.take().and_then(|request| request.answer) {
+        // SAFETY: a method's first argument is its result or its object. A `DataPtr` starts with the address.
+        if unsafe { result.read() } == block.start && (1..=block.size).contains(&size) {
+            IS_CONFIRMED.store(true, Relaxed);
+            declare(block.start, size, block.size, event);
+        } else {
+            declare_rounded(block);
+        }
+    }
+    returned
+}
+
+fn event() -> Event {
+    Event { call: "PyTorch", stack: stacks::in_program() }
+}
+
+/// Libraries take their workspaces past `allocate`, which is no news once tensors are known to go through it.
+fn declare_rounded(block: Block) {
+    if let Some(session) = Session::existing().filter(|_| !IS_CONFIRMED.load(Relaxed)) {
+        session
+            .reporter
+            .gap(None, "some PyTorch tensors are only bounded by their blocks, which are rounded up".into());
+        watch_pools();
+    }
+    declare(block.start, block.size, block.size, event);
 }
 
 /// Writes one word that the loader may have made read-only, and leaves its page writable.
@@ -71,15 +110,18 @@ pub fn watch_pools() {
     if WATCHED.is_completed() {
         return;
     }
-    let Some(allocator) = symbol_in(c"libc10_cuda.so", TORCH_ALLOCATOR) else { return };
-    // SAFETY: the symbol is a pointer to a C++ object with virtual functions, whose first word is its table.
-    WATCHED.call_once(|| unsafe {
-        if let Some(object) = (*(allocator as *const *const *mut usize)).as_ref() {
-            let slot = object.add(ALLOCATE_SLOT);
-            REAL_ALLOCATE.store(*slot, Relaxed);
-            overwrite(slot, (allocate as Method as *const ()).expose_provenance());
+    // A C++ program that names the variable has the only copy that is used.
+    let variable = symbol_anywhere(TORCH_ALLOCATOR).or_else(|| symbol_in(c"libc10_cuda.so", TORCH_ALLOCATOR));
+    // SAFETY: the variable is null or points to a C++ object with virtual functions, whose first word is its table.
+    unsafe {
+        if let Some(table) = variable.and_then(|variable| (*(variable as *const *const *mut usize)).as_ref()) {
+            WATCHED.call_once(|| {
+                let slot = table.add(ALLOCATE_SLOT);
+                REAL_ALLOCATE.store(*slot, Relaxed);
+                overwrite(slot, (allocate as Method as *const ()).expose_provenance());
+            });
         }
-    });
+    }
 }
 
 /// `c10::reportMemoryUsageToProfiler`, which the caching allocator calls for each block; a free has a negative size.
@@ -88,20 +130,13 @@ extern "C-unwind" fn report_memory_usage(start: u64, size: i64, allocated: usize
     static REAL: LazyLock<Option<usize>> =
         LazyLock::new(|| symbol_in(c"libc10.so", TORCH_REPORT).or_else(|| symbol_after(TORCH_REPORT)));
     if device as u8 == TORCH_CUDA_DEVICE {
-        let (block, requested) = (size.max(0).cast_unsigned(), REQUESTED.take());
-        let is_plausible = (block.saturating_sub(MAX_SLACK).max(1)..=block).contains(&requested);
-        if let Some(session) = Session::existing()
-            .filter(|_| block > 0 && (REAL_ALLOCATE.load(Relaxed) == 0 || (requested != 0 && !is_plausible)))
-        {
-            session
-                .reporter
-                .gap(None, "some PyTorch tensors are only bounded by their blocks, which are rounded up".into());
-            watch_pools();
+        match (u64::try_from(size).map(|size| Block { start, size }), REQUEST.get()) {
+            (Err(_), _) => declare(start, 0, 0, event),
+            (Ok(block), Some(request @ Request { answer: None, .. })) => {
+                REQUEST.set(Some(Request { answer: Some(block), ..request }))
+            }
+            (Ok(block), _) => declare_rounded(block),
         }
-        declare(start, if is_plausible { requested } else { block }, block, || Event {
-            call: "PyTorch",
-            stack: stacks::in_python(),
-        });
     }
     if let Some(real) = *REAL {
         // SAFETY: it has the mangled name's signature, which this function shares.

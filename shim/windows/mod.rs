@@ -91,7 +91,7 @@ pub fn in_forked_child(_: extern "C" fn()) {}
 
 pub fn watch_pools() {}
 
-pub fn is_pool_allocating() -> bool {
+pub fn is_pool_allocating(_size: u64) -> bool {
     false
 }
 

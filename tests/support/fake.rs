@@ -18,6 +18,8 @@ const FOR_LINUX: &str = "
     client.cpp -DBY_DLSYM -o by-dlsym
     client.cpp -DBY_PROC_ADDRESS -o by-proc-address
     client.cpp -shared libcuda.so.1 libnvrtc.so -o libplugin.so
+    libc10_cuda.cpp -shared libcuda.so.1 -o libc10_cuda.so
+    libtorch_client.cpp -fPIE libcuda.so.1 libc10_cuda.so -o libtorch-client
     host.c -o host
     plain.c -o plain";
 
