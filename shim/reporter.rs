@@ -15,11 +15,11 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::os;
 use crate::filter::Suppression;
 use crate::finding::{Finding, Severity};
-use crate::recorder;
 use crate::report::{Launches, Summary, Unchecked, log, text};
-use crate::settings::{Settings, for_process};
+use crate::settings::Settings;
 use crate::source::demangle;
 use crate::tally::{self, COUNTERS, Counter, TIERS};
+use crate::{file_names, recorder};
 
 /// Beyond this many distinct findings, gaps or kernels they are only counted, which bounds memory and the log.
 const MAX_LISTED: usize = 1000;
@@ -59,7 +59,7 @@ impl Sink {
             let file = opened.inspect_err(|error| say(&format!("cannot open {}: {error}", path.display()))).ok()?;
             Some((path, file))
         };
-        Self(Mutex::new(path.map(for_process).and_then(open)))
+        Self(Mutex::new(path.map(file_names::expanded).and_then(open)))
     }
 
     /// Whether it was written.

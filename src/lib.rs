@@ -8,6 +8,7 @@
 pub mod analysis;
 pub mod cache;
 pub mod doctor;
+pub mod file_names;
 pub mod filter;
 pub mod finding;
 pub mod image;

@@ -1,6 +1,6 @@
 //! What `cuguard run` and the shim are told. Each flag has a variable, which is how the one tells the other.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::FalseyValueParser;
@@ -32,15 +32,10 @@ fn parse_percent(text: &str) -> Result<f64, &'static str> {
     text.trim_end_matches('%').parse().ok().filter(|share| (0.0..=100.0).contains(share)).ok_or("expected 0 to 100")
 }
 
-/// Puts this process's id in place of `%p`.
-pub fn for_process(path: &Path) -> PathBuf {
-    path.to_str().map_or_else(|| path.into(), |name| name.replace("%p", &std::process::id().to_string()).into())
-}
-
 #[derive(clap::Parser, Clone, Debug)]
 #[command(name = "cuguard")]
 pub struct Settings {
-    /// Write findings and summaries to FILE as JSON lines; %p in the name is the process id
+    /// Write findings and summaries to FILE as JSON lines; %p in the name is the process id, and %q{NAME} a variable
     #[arg(long, env = LOG_VARIABLE, value_name = "FILE")]
     pub log: Option<PathBuf>,
 
@@ -104,7 +99,7 @@ pub struct Settings {
     #[arg(long, env = "CUGUARD_PRINT_LIMIT", value_name = "N")]
     pub print_limit: Option<u64>,
 
-    /// Print reports to FILE instead of standard error; %p is the process id
+    /// Print reports to FILE instead of standard error, named as for --log
     #[arg(long, env = REPORT_FILE_VARIABLE, value_name = "FILE")]
     pub report_file: Option<PathBuf>,
 

@@ -111,12 +111,13 @@ fn ptxas_fuses_the_same_products_with_checks_between() {
 
 #[test]
 fn an_unknown_instruction_is_kept_and_counted_as_unchecked() {
-    let ptx =
-        std::fs::read_to_string(fixture("checks.ptx")).unwrap().replace("st.u8 [%row], 1;", "teleport.b8 [%row], 1;");
+    let ptx = std::fs::read_to_string(fixture("checks.ptx"))
+        .unwrap()
+        .replace("st.u8 [%row], 1;", "teleport.far.b8 [%row], 1;");
     let kernel = kernels(ptx).pop().unwrap();
     assert_eq!(
         (kernel.coverage.accesses, kernel.coverage.checked, &kernel.unchecked_opcodes[..]),
-        (2, 1, &["teleport.b8".to_owned()][..])
+        (2, 1, &["teleport.far".to_owned()][..])
     );
     assert!(
         kernel.may_fault
@@ -124,7 +125,7 @@ fn an_unknown_instruction_is_kept_and_counted_as_unchecked() {
                 .rewrite(&kernel.modules, &kernel.summary.open_sites, HALTING)
                 .unwrap()
                 .to_string()
-                .contains("teleport.b8 [%row], 1;")
+                .contains("teleport.far.b8 [%row], 1;")
     );
 }
 

@@ -48,6 +48,17 @@ fn a_log_as_people_save_it_reads_like_a_clean_one() {
 }
 
 #[test]
+fn a_record_cut_off_anywhere_costs_none_that_is_appended_after_it() {
+    let clean = sample();
+    let first = clean.lines().next().unwrap();
+    for length in 1..=first.len() {
+        let (records, cut_off) = log::read(&[&first.as_bytes()[..length], clean.as_bytes()].concat()).unwrap();
+        let expected = if length < first.len() { (2, vec![1]) } else { (3, vec![]) };
+        assert_eq!((records.len(), cut_off), expected, "{length}");
+    }
+}
+
+#[test]
 fn an_empty_log_is_not_a_clean_verdict() {
     assert!(report("text", &[""]).stdout.contains("nothing was checked"));
 }

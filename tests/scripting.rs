@@ -45,10 +45,21 @@ fn a_compute_sanitizer_line_keeps_its_meaning() {
     plain.assert_says("error[out-of-bounds]");
     assert_eq!(as_sanitizer("--error-exitcode 9 --leak-check full ./linked tiers").status, Some(9));
     assert_eq!(as_sanitizer("--error-exitcode=9 --kernel-name kns=fill ./linked bad-access").status, Some(0));
+    as_sanitizer("--report-api-errors extended ./linked tiers").assert_says("========= ERROR SUMMARY: 0 errors\n");
+    as_sanitizer("--kernel-name kne=fill,regex=t{2,3}er ./linked tiers").assert_says("1 proved, 2 checked, 1 watched");
+}
 
-    let file = tempfile::NamedTempFile::new().unwrap();
-    assert_eq!(as_sanitizer(&format!("--log-file {} ./linked frees", file.path().display())).stderr, "");
-    assert!(std::fs::read_to_string(file).unwrap().contains("cuguard: 3 errors"));
+#[test]
+fn compute_sanitizers_log_file_is_named_as_there_and_starts_empty() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("7-%p-.txt");
+    std::fs::write(&path, "stale").unwrap();
+    let mut command = cuguard();
+    over_fake_driver(&mut command).env("PMI_RANK", "7").arg("--log-file");
+    command.arg(folder.path().join("%q{PMI_RANK}-%%p-%q{NOT_SET}.txt")).args(["./linked", "frees"]);
+    assert_eq!(outcome(&mut command).stderr, "");
+    let text = std::fs::read_to_string(path).unwrap();
+    assert!(text.starts_with("error[") && text.ends_with("========= ERROR SUMMARY: 3 errors\n"), "{text}");
 }
 
 #[test]

@@ -11,7 +11,7 @@ use super::access::{Access, Direction};
 use super::origin::Window;
 use super::value::{Value, ValueId};
 use super::{Analysis, FunctionFacts};
-use crate::program::{Function, Program, SymbolKind};
+use crate::program::{Function, Instruction, Program, SymbolKind};
 use crate::ptx::Space;
 use crate::source::Place;
 
@@ -56,6 +56,12 @@ pub struct Site {
 pub(super) fn place(function: &Function, line: usize) -> Option<Place> {
     let location = function.instruction(line)?.location?;
     Some(Place { file: location.file.into(), line: location.line })
+}
+
+/// The start of an opcode, which says enough and keeps lists of them short.
+fn family(instruction: &Instruction) -> String {
+    let words = if instruction.has("tensor") { 4 } else { 2 };
+    Vec::from_iter(instruction.opcode.split('.').take(words)).join(".")
 }
 
 impl Site {
@@ -241,9 +247,7 @@ impl Analysis {
             let unbounded =
                 accesses.filter(|(_, site)| site.guarded == Guarded::Nothing).map(|(access, _)| &access.line);
             opcodes.extend(
-                unbounded
-                    .chain(&facts.ssa.unchecked)
-                    .filter_map(|&line| Some(function.instruction(line)?.opcode.to_string())),
+                unbounded.chain(&facts.ssa.unchecked).filter_map(|&line| function.instruction(line).map(family)),
             );
         }
         opcodes.into_iter().collect()

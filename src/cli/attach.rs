@@ -32,7 +32,7 @@ pub fn run(Arguments { settings, process }: &Arguments, matches: &ArgMatches) ->
     std::fs::write(&relay, "")?;
     let mut reports = std::fs::File::open(&relay)?;
     if settings.report_file.is_none() {
-        supervisor.set(REPORT_FILE_VARIABLE, &relay);
+        supervisor.set(REPORT_FILE_VARIABLE, cuguard::file_names::literal(&relay));
     }
     let attached =
         Attached::to(*process, &supervisor).with_context(|| format!("cannot attach to process {process}"))?;
@@ -45,5 +45,5 @@ pub fn run(Arguments { settings, process }: &Arguments, matches: &ArgMatches) ->
         }
     };
     drop(reports);
-    supervisor.conclude(status, None)
+    supervisor.conclude(status, None, drop)
 }

@@ -14,10 +14,12 @@ mod sanitizer;
 mod shim;
 mod supervisor;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use cuguard::report::Counts;
 use cuguard::report::text::inert;
 use cuguard::settings::FAILURE_STATUS;
 
@@ -66,15 +68,8 @@ fn printed(outcome: std::io::Result<()>) -> anyhow::Result<()> {
     }
 }
 
-/// The command, and its own flags as they were given. With no command first, the line is compute-sanitizer's.
-fn parse() -> Result<(Command, ArgMatches), clap::Error> {
-    let mut words: Vec<_> = std::env::args_os().collect();
-    let is_own = |first: &str| {
-        Command::has_subcommand(first) || matches!(first, "attach" | "help" | "-h" | "--help" | "-V" | "--version")
-    };
-    if words.get(1).is_some_and(|first| !first.to_str().is_some_and(is_own)) {
-        words = sanitizer::Arguments::try_parse_from(words)?.translated();
-    }
+/// The command, and its own flags as they were given.
+fn parse(words: impl IntoIterator<Item = OsString>) -> Result<(Command, ArgMatches), clap::Error> {
     let matches = Command::command().try_get_matches_from(words)?;
     Ok((Command::from_arg_matches(&matches)?, matches.subcommand().map_or(&matches, |own| own.1).clone()))
 }
@@ -85,22 +80,41 @@ fn completions(shell: clap_complete::Shell) -> Vec<u8> {
     script
 }
 
-pub fn main() -> ExitCode {
-    let outcome = match parse() {
-        Ok((Command::Run(arguments), matches)) => run::run(&arguments, &matches),
+/// `on_totals` sees what a run amounted to.
+fn execute(words: impl IntoIterator<Item = OsString>, on_totals: impl FnOnce(Counts)) -> anyhow::Result<u8> {
+    match parse(words)? {
+        (Command::Run(arguments), matches) => run::run(&arguments, &matches, on_totals),
         #[cfg(windows)]
-        Ok((Command::Attach(arguments), matches)) => attach::run(&arguments, &matches),
-        Ok((Command::Inspect(input), _)) => inspect::run(&input).map(|()| 0),
-        Ok((Command::Instrument(arguments), _)) => instrument::run(&arguments).map(|()| 0),
-        Ok((Command::Report(arguments), _)) => report::run(&arguments).map(|()| 0),
-        Ok((Command::Explain { kind }, _)) => print(format!("{kind}: {}\n", kind.explanation()).as_bytes()).map(|()| 0),
-        Ok((Command::Doctor(arguments), _)) => doctor::run(&arguments),
-        Ok((Command::Completions { shell }, _)) => print(&completions(shell)).map(|()| 0),
-        Ok((Command::Shim, _)) => shim::run().map(|()| 0),
-        Err(error) => {
-            _ = error.print();
-            Ok(if error.use_stderr() { FAILURE_STATUS } else { 0 })
+        (Command::Attach(arguments), matches) => attach::run(&arguments, &matches),
+        (Command::Inspect(input), _) => inspect::run(&input).map(|()| 0),
+        (Command::Instrument(arguments), _) => instrument::run(&arguments).map(|()| 0),
+        (Command::Report(arguments), _) => report::run(&arguments).map(|()| 0),
+        (Command::Explain { kind }, _) => print(format!("{kind}: {}\n", kind.explanation()).as_bytes()).map(|()| 0),
+        (Command::Doctor(arguments), _) => doctor::run(&arguments),
+        (Command::Completions { shell }, _) => print(&completions(shell)).map(|()| 0),
+        (Command::Shim, _) => shim::run().map(|()| 0),
+    }
+}
+
+fn explain_failure(error: anyhow::Error) -> u8 {
+    match error.downcast::<clap::Error>() {
+        Ok(usage) => {
+            _ = usage.print();
+            if usage.use_stderr() { FAILURE_STATUS } else { 0 }
         }
+        Err(error) => {
+            say(format_args!("{error:#}"));
+            FAILURE_STATUS
+        }
+    }
+}
+
+/// With no command first, the line is compute-sanitizer's.
+pub fn main() -> ExitCode {
+    let is_own = |first: &str| {
+        Command::has_subcommand(first) || matches!(first, "attach" | "help" | "-h" | "--help" | "-V" | "--version")
     };
-    ExitCode::from(outcome.inspect_err(|error| say(format_args!("{error:#}"))).unwrap_or(FAILURE_STATUS))
+    let is_foreign = std::env::args_os().nth(1).is_some_and(|first| !first.to_str().is_some_and(is_own));
+    let outcome = if is_foreign { sanitizer::run() } else { execute(std::env::args_os(), drop) };
+    ExitCode::from(outcome.unwrap_or_else(explain_failure))
 }

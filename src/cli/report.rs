@@ -31,9 +31,9 @@ pub fn run(Arguments { logs, format }: &Arguments) -> anyhow::Result<()> {
     for path in logs {
         let bytes = std::fs::read(path).with_context(|| path.display().to_string())?;
         let (records, cut_off) = log::read(&bytes).map_err(|error| anyhow!("{}:{error}", path.display()))?;
-        cut_off.inspect(|line| {
-            super::say(format_args!("{}:{line}: the last line is cut off, and is left out", path.display()))
-        });
+        for line in cut_off {
+            super::say(format_args!("{}:{line}: a record is cut off, and is left out", path.display()));
+        }
         lines.extend(records);
     }
     let report = Report::of(lines);

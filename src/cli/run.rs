@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Result, bail};
 use clap::ArgMatches;
+use cuguard::report::Counts;
 use cuguard::settings::Settings;
 
 use super::process::{self, NotRun};
@@ -24,7 +25,11 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-pub fn run(Arguments { settings, command }: &Arguments, matches: &ArgMatches) -> Result<u8> {
+pub fn run(
+    Arguments { settings, command }: &Arguments,
+    matches: &ArgMatches,
+    on_totals: impl FnOnce(Counts),
+) -> Result<u8> {
     let (supervisor, program) = (Supervisor::new(settings, matches)?, &command[0]);
     let own = std::env::var_os("PYTHONPATH").filter(|own| !own.is_empty());
     let startup = supervisor.library.parent().map(Into::into);
@@ -32,7 +37,7 @@ pub fn run(Arguments { settings, command }: &Arguments, matches: &ArgMatches) ->
     let mut child = Command::new(process::locate(program));
     child.args(&command[1..]).envs(supervisor.variables.iter().cloned()).env("PYTHONPATH", python_path);
     match process::supervise(&mut child, &supervisor) {
-        Ok(status) => supervisor.conclude(status, Some(program)),
+        Ok(status) => supervisor.conclude(status, Some(program), on_totals),
         Err(NotRun::CannotCheck(why)) => bail!("cannot check {}: {why}", program.display()),
         Err(NotRun::CannotStart(error)) => {
             say(format_args!("cannot run {}: {error}", program.display()));

@@ -7,10 +7,11 @@ use std::process::ExitStatus;
 
 use anyhow::{Context, Result};
 use clap::{ArgMatches, CommandFactory};
+use cuguard::report::Counts;
 use cuguard::settings::{
     FAILURE_STATUS, LIST_SEPARATOR, LOG_VARIABLE, REPORT_FILE_VARIABLE, SUPERVISOR_VARIABLE, Settings,
 };
-use cuguard::tally;
+use cuguard::{file_names, tally};
 use tempfile::TempDir;
 
 use super::{process, say, shim};
@@ -28,14 +29,14 @@ pub struct Supervisor<'s> {
     folder: TempDir,
 }
 
-/// Empties the log, and returns a path that still names it if the program changes its folder.
+/// Empties the log, and returns a pattern that still names it if the program changes its folder.
 fn start_log(log: &Path) -> Result<PathBuf> {
     let start = || {
-        if !log.to_string_lossy().contains("%p") {
+        if file_names::is_fixed(log) {
             let is_shared = RANK_VARIABLES.iter().any(|variable| std::env::var_os(variable).is_some());
-            std::fs::File::options().write(true).create(true).truncate(!is_shared).open(log)?;
+            std::fs::File::options().write(true).create(true).truncate(!is_shared).open(file_names::expanded(log))?;
         }
-        std::path::absolute(log)
+        std::io::Result::Ok(file_names::literal(&std::env::current_dir().unwrap_or_default()).join(log))
     };
     start().with_context(|| format!("cannot write the log {}", log.display()))
 }
@@ -84,8 +85,8 @@ impl<'s> Supervisor<'s> {
         self.folder.path().join(name)
     }
 
-    /// Prints the totals, and returns the status to exit with.
-    pub fn conclude(self, status: ExitStatus, program: Option<&OsStr>) -> Result<u8> {
+    /// Prints the totals, shows them to `also`, and returns the status to exit with.
+    pub fn conclude(self, status: ExitStatus, program: Option<&OsStr>, also: impl FnOnce(Counts)) -> Result<u8> {
         let total = tally::total(&self.scratch_file(TALLIES)).context("cannot read the counts")?;
         let has_report_file = self.variables.iter().any(|(variable, _)| variable == REPORT_FILE_VARIABLE);
         drop(self.folder);
@@ -102,6 +103,7 @@ impl<'s> Supervisor<'s> {
             _ if has_report_file => {}
             _ => say(total.counts),
         }
+        (total.processes > 0).then(|| also(total.counts));
         let is_short = self.settings.shortfall(total.counts.launches).inspect(|shortfall| say(shortfall)).is_some();
         Ok(self
             .settings

@@ -59,24 +59,42 @@ pub struct LogError {
     pub problem: String,
 }
 
-/// The whole records, and the number of the last line if it was cut off.
-pub fn read(bytes: &[u8]) -> Result<(Vec<Line<Record>>, Option<usize>), LogError> {
-    let (text, mut records) = (crate::source::decode(bytes), Vec::new());
+/// How each record starts. Inside a string, the quotes would be escaped.
+const START: &str = "{\"format\":";
+
+/// The whole records, and the numbers of the lines that hold one that was cut off.
+pub fn read(bytes: &[u8]) -> Result<(Vec<Line<Record>>, Vec<usize>), LogError> {
+    let (text, mut records, mut cut_off) = (crate::source::decode(bytes), Vec::new(), Vec::new());
     // Logs that were joined keep each one's byte-order mark.
     let lines = (1..).zip(text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()));
     let mut lines = lines.filter(|(_, line)| !line.is_empty()).peekable();
     while let Some((line, text)) = lines.next() {
-        match serde_json::from_str(text) {
-            Err(error) if error.is_eof() && lines.peek().is_none() && text.starts_with('{') => {
-                return Ok((records, Some(line)));
-            }
+        let mut add = |fields| interpret(fields).map(|record| records.push(record));
+        let outcome = match serde_json::from_str(text) {
+            Ok(fields) => add(fields),
             Err(error) => {
-                return Err(LogError { line, problem: format!("not a JSON object, at column {}", error.column()) });
+                // The next writer carries on in the line where one was killed.
+                let pieces = split_before_records(text);
+                let (is_final, last) = (lines.peek().is_none(), pieces.len() - 1);
+                pieces.into_iter().enumerate().try_for_each(|(nth, piece)| match serde_json::from_str(piece) {
+                    Ok(fields) => add(fields),
+                    Err(own) if own.is_eof() && piece.starts_with('{') && (is_final || nth < last) => {
+                        cut_off.push(line);
+                        Ok(())
+                    }
+                    Err(_) => Err(format!("not a JSON object, at column {}", error.column())),
+                })
             }
-            Ok(fields) => records.push(interpret(fields).map_err(|problem| LogError { line, problem })?),
-        }
+        };
+        outcome.map_err(|problem| LogError { line, problem })?;
     }
-    Ok((records, None))
+    Ok((records, cut_off))
+}
+
+fn split_before_records(line: &str) -> Vec<&str> {
+    let starts = line.match_indices(START).map(|(start, _)| start).filter(|&start| start > 0);
+    let mut from = 0;
+    starts.chain([line.len()]).map(|to| &line[std::mem::replace(&mut from, to)..to]).collect()
 }
 
 fn interpret(fields: Value) -> Result<Line<Record>, String> {
