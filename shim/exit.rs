@@ -43,7 +43,7 @@ impl Session {
         self.poll_device();
         match outcome {
             Some(Ok(())) => self.scan_zones(true),
-            Some(Err(status)) if status.is_sticky() => self.call_failed(call, status),
+            Some(Err(status)) if status.is_sticky() => self.died(call, status),
             Some(Err(_)) => {}
             None => self
                 .reporter
@@ -75,6 +75,12 @@ pub fn conclude() -> Option<u8> {
     summarise(session)
 }
 
+/// For an end that runs no handlers in between.
+pub fn settle_and_conclude() -> Option<u8> {
+    before_teardown();
+    conclude()
+}
+
 /// Ends the program after a bad access.
 pub fn stop(session: &Session) -> ! {
     session.contexts.live().into_iter().for_each(|context| session.count_bad_accesses(context));
@@ -87,6 +93,7 @@ fn summarise(session: &Session) -> Option<u8> {
     static SUMMARISED_BY: Mutex<u32> = Mutex::new(0);
     let mut summarised_by = SUMMARISED_BY.lock();
     if std::mem::replace(&mut *summarised_by, std::process::id()) != std::process::id() {
+        session.note_failures_after_death();
         session.reporter.summarise(session.faults.bad_accesses());
     }
     let counts = crate::tally::counts(|counter| session.reporter.read(counter));

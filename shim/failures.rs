@@ -1,7 +1,7 @@
 //! Calls that fail: which are routine, which are worth a warning, and which mean that the context is dead.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 
@@ -9,7 +9,7 @@ use super::dispatch::Call;
 use super::driver;
 use super::ffi::Status;
 use super::session::Session;
-use crate::finding::Severity;
+use crate::finding::{Severity, counted};
 use crate::settings::Level;
 use crate::stack::Event;
 use crate::tally::Counter;
@@ -19,6 +19,8 @@ pub struct Failures {
     /// The first call that failed in earnest.
     pub first: Mutex<Option<(Event, Status)>>,
     is_dead: AtomicBool,
+    /// Everything that fails after the context's death follows from it.
+    after_death: AtomicU64,
 }
 
 /// Programs ask these questions expecting to be told no.
@@ -30,19 +32,32 @@ fn is_routine(name: &str, status: Status) -> bool {
 }
 
 impl Session {
+    pub fn note_failures_after_death(&self) {
+        if let count @ 1.. = self.failures.after_death.load(Relaxed) {
+            let calls = counted(count, "more call", "more calls");
+            self.reporter.gap(None, format!("{calls} failed after the context had died"));
+        }
+    }
+
+    pub fn died(&self, call: &Call, status: Status) {
+        if !self.failures.is_dead.swap(true, Relaxed) {
+            self.explain_death(&call.event(), status);
+        }
+    }
+
     #[cold]
     pub fn call_failed(&self, call: &Call, status: Status) {
-        // Everything that fails after the context's death follows from it.
-        if self.failures.is_dead.load(Relaxed) || (!status.is_sticky() && is_routine(call.name(), status)) {
+        if !status.is_sticky() && is_routine(call.name(), status) {
             return;
+        }
+        if self.failures.is_dead.load(Relaxed) {
+            self.failures.after_death.fetch_add(1, Relaxed);
+            return;
+        }
+        if status.is_sticky() {
+            return self.died(call, status);
         }
         let event = call.event();
-        if status.is_sticky() {
-            if !self.failures.is_dead.swap(true, Relaxed) {
-                self.explain_death(&event, status);
-            }
-            return;
-        }
         self.failures.first.lock().get_or_insert((event, status));
         let (counter, severity) = match self.settings.failed_calls {
             Level::Ignore => return,

@@ -26,6 +26,7 @@ static SESSIONS: [OnceLock<Option<Session>>; GENERATIONS] = [const { OnceLock::n
 static GENERATION: AtomicUsize = AtomicUsize::new(0);
 
 pub struct Session {
+    pub process: u32,
     pub settings: Settings,
     pub reporter: Reporter,
     pub buffers: Buffers,
@@ -80,6 +81,7 @@ impl Session {
             os::exit_now(FAILURE_STATUS)
         });
         (!settings.no_children || !os::is_descendant()).then(|| Self {
+            process: std::process::id(),
             cache: OnceLock::new(),
             allowed_launches: AtomicU64::new(0),
             reporter: Reporter::new(&settings),

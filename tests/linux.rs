@@ -39,6 +39,19 @@ fn a_forked_child_leaves_the_summary_to_its_parent() {
     assert_eq!((&*run.stdout, run.log.len()), ("3\n", 1));
 }
 
+/// Python's forked workers end this way.
+#[test]
+fn a_process_that_skips_its_exit_handlers_still_has_its_last_launches_checked() {
+    let run = run("./linked bare-exit");
+    assert_eq!((run.status, run.kinds(), run.launches()), (Some(86), vec!["out-of-bounds"], [1, 1, 0]));
+}
+
+#[test]
+fn a_signal_handler_ends_the_process_at_once() {
+    let run = run("./linked exit-in-handler");
+    assert_eq!((run.status, &*run.stdout, run.log.len()), (Some(5), "", 0));
+}
+
 #[test]
 fn signals_reach_the_program_and_its_death_is_repeated() {
     let script = "trap 'exit 9' TERM; echo ready; for i in $(seq 300); do sleep 0.1; done";

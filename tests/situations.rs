@@ -17,6 +17,7 @@ fn assert_blames_the_second_launch(line: &str) {
     run.assert_says("= surfaced: as CUDA_ERROR_ILLEGAL_ADDRESS (700) from cuCtxSynchronize");
     run.assert_says("= first failure: cuMemAlloc failed with CUDA_ERROR_OUT_OF_MEMORY");
     run.assert_says("only a new process recovers");
+    run.assert_says("cuguard: 2 more calls failed after the context had died");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! What the shim needs from Linux.
 
+mod ending;
 mod exports;
 mod lookup;
 mod torch;
@@ -9,6 +10,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+pub use self::ending::{exit_now, watch_exit};
 pub use self::lookup::{DRIVER, driver_symbol, is_driver_symbol, past_hook, symbol_anywhere};
 pub use self::torch::{is_pool_allocating, watch_pools};
 pub use self::unwind::{Trail, object_at};
@@ -70,40 +72,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Resul
     }
 }
 
-/// Has `exit::before_teardown` run ahead of the exit handlers that are registered so far.
-pub fn watch_exit() {
-    // SAFETY: the library is preloaded, so the handler's code outlives the program.
-    unsafe { libc::atexit(super::exit::before_teardown) };
-}
-
 pub fn in_forked_child(handler: extern "C" fn()) {
-    // SAFETY: as for `watch_exit`.
+    // SAFETY: the library is preloaded, so the handler's code outlives the program.
     unsafe { libc::pthread_atfork(None, None, Some(handler)) };
 }
-
-/// Ends the process without running its exit handlers, but keeps what it has printed.
-pub fn exit_now(status: u8) -> ! {
-    // SAFETY: libc owns `stdout`. Flushing every stream could wait for a thread that is reading stdin.
-    unsafe {
-        unsafe extern "C" {
-            static stdout: *mut libc::FILE;
-        }
-        libc::fflush(stdout);
-        libc::_exit(status.into())
-    }
-}
-
-extern "C" fn at_unload() {
-    unsafe extern "C" {
-        safe fn fcloseall() -> libc::c_int;
-    }
-    if let Some(status) = super::exit::conclude() {
-        // As `exit` would after the last handler: writes out every stream, without waiting for their locks.
-        fcloseall();
-        exit_now(status);
-    }
-}
-
-/// Runs after the program's own exit handlers and destructors, which may still call the driver.
-#[cfg_attr(cuguard_shim, used, unsafe(link_section = ".fini_array"))]
-static AT_UNLOAD: extern "C" fn() = at_unload;

@@ -61,8 +61,7 @@ extern "system" fn load_library(search: usize, flags: usize, name: usize, out: u
 
 /// Here all threads still run, which they no longer do when libraries are told of the end.
 extern "system" fn exit_process(status: u32) {
-    exit::before_teardown();
-    let status = exit::conclude().map_or(status, u32::from);
+    let status = exit::settle_and_conclude().map_or(status, u32::from);
     // SAFETY: that is this function's own signature.
     (unsafe { EXIT.original::<extern "system" fn(u32)>() })(status)
 }
