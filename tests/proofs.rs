@@ -142,3 +142,32 @@ fn everyday_kernels_are_proved_with_exact_buffers_and_no_less() {
         assert_eq!(unproved, [""; 0], "{flags}");
     }
 }
+
+#[test]
+fn a_register_is_unknown_after_any_way_of_writing_it() {
+    let is_proved_after = |instruction: &str| {
+        let ptx = format!(
+            ".version 8.8 \n .target sm_103a \n .address_size 64
+            .entry k(.param .u64 out, .param .u64 texture) {{
+                .reg .pred p; .reg .b32 i, a, b, c; .reg .b64 address, t;
+                ld.param.u64 address, [out]; ld.param.u64 t, [texture];
+                mov.b32 i, 0; mov.b32 a, 7;
+                {instruction}
+                mad.wide.u32 address, i, 4, address; st.global.u32 [address], 1;
+                ret;
+            }}"
+        );
+        let kernel = Kernel::analyse(&[Module::parse(ptx).unwrap()], "k").unwrap();
+        verdict(&kernel, [1, 1, 1, 1, 1, 1, 0], &[4, 0], None).unproved.is_clear()
+    };
+    assert!(is_proved_after("vadd.u32.u32.u32 b.h0, a, a, i;"));
+    for instruction in [
+        "vadd.u32.u32.u32 i.h0, a, a, i;",
+        "tex.1d.v4.u32.s32 {a, b, c, i}|p, [t, {a}];",
+        "tcgen05.ld.red.sync.aligned.32x32b.x2.max.u32 {b, c}, i, [a];",
+        "shfl.sync.up.b32 i|p, a, 1, 0, -1;",
+        "add.cc.u32 i, a, a;",
+    ] {
+        assert!(!is_proved_after(instruction), "{instruction}");
+    }
+}

@@ -54,11 +54,10 @@ pub(super) fn decode(
     guard: Option<ValueId>,
     accesses: &mut Vec<Access>,
 ) -> bool {
-    let is_bracketed = |operand: &Operand| matches!(operand, Operand::Address(..) | Operand::List(b'[', _));
-    if !instruction.operands.iter().any(is_bracketed) || cannot_stray(instruction) {
+    if !instruction.operands.iter().any(Operand::is_bracketed) || cannot_stray(instruction) {
         return true;
     }
-    let addresses = instruction.operands.iter().enumerate().filter(|(_, operand)| is_bracketed(operand));
+    let addresses = instruction.operands.iter().enumerate().filter(|(_, operand)| operand.is_bracketed());
     let mut complete = true;
     for (nth, (operand, bracketed)) in addresses.enumerate() {
         match machine.address(bracketed).and_then(|address| Some((address, touch(machine, instruction, nth)?))) {

@@ -133,24 +133,27 @@ impl<'p, 'a> Machine<'p, 'a> {
         guard: Option<ValueId>,
         writes: &mut Vec<(usize, Register, ValueId)>,
     ) {
-        let Some(destination) = instruction.destination() else { return };
         let first = writes.len();
-        for (element, target) in destination.elements().iter().enumerate() {
-            let (&Operand::Register(register), Some(bits)) = (target, self.register_bits(target)) else { continue };
+        let elements = instruction.destinations().first().map_or(&[][..], Operand::elements);
+        let element_of = |register| elements.iter().rposition(|element| *element == Operand::Register(register));
+        let is_modelled = instruction.effect == Effect::Pure || instruction.name() == "ld";
+        instruction.for_each_written(|register| {
+            let Some(bits) = Self::tracked_bits(self.function, register) else { return };
             let opaque = |machine: &mut Self, bits| {
                 machine.values.add_at_rank(Value::Opaque { line, register }, bits, machine.rank)
             };
-            let computed = match instruction.effect {
-                Effect::Pure => self.compute(instruction, element, bits),
-                _ if instruction.name() == "ld" => self.load(instruction, element, bits, opaque),
-                _ => None,
+            // A write to part of a register, or through a nested list, is not modelled.
+            let computed = match (instruction.effect, is_modelled.then(|| element_of(register)).flatten()) {
+                (Effect::Pure, Some(element)) => self.compute(instruction, element, bits),
+                (_, Some(element)) => self.load(instruction, element, bits, opaque),
+                (_, None) => None,
             };
             let old = self.get(register);
             let value = computed.map(|new| guard.map_or(new, |guard| self.values.select(guard, new, old)));
             let value = value.filter(|&value| self.values[value].bits == bits && self.values[value].depth <= MAX_DEPTH);
             // An opaque value is whatever the register holds afterwards, so it covers a skipped instruction too.
             writes.push((line, register, value.unwrap_or_else(|| opaque(self, bits))));
-        }
+        });
         for &(line, register, value) in &writes[first..] {
             self.values.note_definition(value, line, register);
             self.set(register, value);

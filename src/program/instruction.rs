@@ -106,25 +106,25 @@ impl<'a> Instruction<'a> {
         self.effect == Effect::Branch || self.opcode.starts_with("brx")
     }
 
-    /// The operand that receives the result. An unknown instruction is taken to write its first.
-    pub fn destination(&self) -> Option<&Operand<'a>> {
+    /// The operands that receive results: all before the first address, or else the first.
+    pub fn destinations(&self) -> &[Operand<'a>] {
         let writes_nothing = self.effect != Effect::Pure
             && match self.name() {
                 "bar" | "barrier" => !self.has("red"),
                 name => matches!(name, "brx" | "nanosleep" | "stackrestore"),
             };
-        let first = self.operands.first();
-        first.filter(|first| !writes_nothing && !matches!(first, Operand::Address(..) | Operand::List(b'[', _)))
+        let count = self.operands.iter().position(Operand::is_bracketed).unwrap_or(self.operands.len().min(1));
+        &self.operands[..if writes_nothing { 0 } else { count }]
     }
 
     pub fn for_each_written(&self, mut visit: impl FnMut(Register)) {
-        self.destination().into_iter().for_each(|operand| operand.for_each_register(&mut visit));
+        self.destinations().iter().for_each(|operand| operand.for_each_register(&mut visit));
     }
 
     /// Includes the destination wherever its old value may survive.
     pub fn for_each_read(&self, mut visit: impl FnMut(Register)) {
         self.guard.into_iter().for_each(|(predicate, _)| visit(predicate));
-        let overwrites = self.guard.is_none() && self.effect != Effect::Pinned && self.destination().is_some();
+        let overwrites = self.guard.is_none() && self.effect != Effect::Pinned && !self.destinations().is_empty();
         self.operands[usize::from(overwrites)..].iter().for_each(|operand| operand.for_each_register(&mut visit));
     }
 
@@ -152,6 +152,11 @@ impl<'a> Instruction<'a> {
 }
 
 impl Operand<'_> {
+    /// An address, or a texture with its coordinates.
+    pub fn is_bracketed(&self) -> bool {
+        matches!(self, Self::Address(..) | Self::List(b'[', _))
+    }
+
     /// Visits every operand that holds no other.
     pub fn for_each_leaf(&self, visit: &mut impl FnMut(&Self)) {
         match self {
