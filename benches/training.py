@@ -2,6 +2,7 @@
 """Time a transformer's training step in each mode, and print its microseconds and its loss."""
 
 import argparse
+import itertools
 import time
 from collections.abc import Callable
 
@@ -39,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20, help="the best of this many is printed")
     rounds, most_memory = parser.parse_args().rounds, 0
-    for model, mode in [("small", "eager"), ("small", "default"), ("small", "reduce-overhead"), ("large", "eager")]:
+    for model, mode in itertools.product(MODELS, ["eager", "default", "reduce-overhead"]):
         train = trainer(model, mode)
         loss, _ = train(1)
         if not most_memory:
