@@ -22,6 +22,7 @@ mod linux;
 mod modules;
 mod nvrtc;
 mod os;
+mod pool_uses;
 mod pools;
 mod python;
 mod reporter;

@@ -130,6 +130,15 @@ fn an_unknown_instruction_is_kept_and_counted_as_unchecked() {
 }
 
 #[test]
+fn rewritten_ptx_is_not_rewritten_again() {
+    let once = tempfile::NamedTempFile::new().unwrap();
+    succeed(cuguard().arg("instrument").arg(fixture("checks.ptx")).arg("-o").arg(once.path()));
+    let twice = outcome(cuguard().arg("instrument").arg(once.path()));
+    assert_eq!((twice.status, &*twice.stdout), (Some(125), ""));
+    twice.assert_says("it already has cuguard's checks");
+}
+
+#[test]
 fn ptx_is_found_in_every_container() {
     let (folder, case) = (tempfile::tempdir().unwrap(), fixture("cases/ptx/separate_compilation.cu"));
     let [built, output] = ["built", "out.ptx"].map(|name| folder.path().join(name));

@@ -98,8 +98,12 @@ fn is_shared_with_original(variable: &Declaration) -> bool {
 
 /// How many words fit beside the kernel's own parameters and cuguard's header, if that does.
 pub fn spare_words(program: &Program) -> Result<usize, Unsupported> {
+    let parameters = &program.functions[0].text.parameters;
+    if parameters.iter().any(|parameter| parameter.name == "__cuguard_arguments") {
+        return Err(Unsupported::AlreadyRewritten);
+    }
     let limit: u64 = if program.version >= (8, 1) && program.module.architecture() >= 70 { 32764 } else { 4096 };
-    let used = parameter_offsets(&program.functions[0].text.parameters).pop().unwrap_or(0).next_multiple_of(8);
+    let used = parameter_offsets(parameters).pop().unwrap_or(0).next_multiple_of(8);
     let words = (limit.saturating_sub(used) / 8) as usize;
     words.checked_sub(ARGUMENT_HEADER_WORDS).ok_or(Unsupported::ParametersFull)
 }

@@ -127,6 +127,8 @@ pub enum Unsupported {
     TextureReference(String),
     #[error("it holds a global or constant address in 32 bits")]
     ShortPointers,
+    #[error("it already has cuguard's checks")]
+    AlreadyRewritten,
     #[error("its parameters leave no room for cuguard's")]
     ParametersFull,
     #[error("it has too many unproved accesses to compile checks for in reasonable time")]
