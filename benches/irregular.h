@@ -108,6 +108,37 @@ __global__ void scatter_add(int *totals, const int2 *edges, const int *weights, 
     if (weights[edges[i].x] > 30) atomicAdd(&totals[edges[i].y], weights[edges[i].x]);
 }
 
+__global__ void padded_rows(float *y, const int *columns, const float *values, const float *x, int rows, int width) {
+  int row = GID;
+  if (row >= rows) return;
+  float sum = 0;
+  for (int k = 0; k < width; k++)
+    if (int column = columns[k * rows + row]; column >= 0) sum += values[k * rows + row] * x[column];
+  y[row] = sum;
+}
+
+__global__ void relax_edges(int *next, const int *reached, const int *starts, const int *edges, const int *weights, int nodes) {
+  int node = GID;
+  if (node >= nodes) return;
+  for (int e = starts[node]; e < starts[node + 1]; e++) atomicMax(&next[edges[e]], reached[node] + weights[e]);
+}
+
+__global__ void sparse_by_dense(float *out, const int *starts, const int *columns, const float *values, const float *dense,
+                                int rows, int width) {
+  int row = blockIdx.x * blockDim.y + threadIdx.y;
+  if (row >= rows) return;
+  float sum = 0;
+  for (int j = starts[row]; j < starts[row + 1]; j++) sum += values[j] * dense[(size_t)columns[j] * width + threadIdx.x];
+  out[(size_t)row * width + threadIdx.x] = sum;
+}
+
+__global__ void find_roots(int *roots, const int *parents, int n) {
+  int i = GID, at = i;
+  if (i >= n) return;
+  while (parents[at] != at) at = parents[at];
+  roots[i] = at;
+}
+
 inline void measure_irregular(int n, int side) {
   const int rows = n / 16;
   const std::vector<int> ragged = ragged_rows(rows);
@@ -141,4 +172,16 @@ inline void measure_irregular(int n, int side) {
   measure("substitution", counts, n, [&] { substitute<<<blocks(n), 256>>>((unsigned *)counts, (unsigned *)index, (unsigned *)other, n); });
   counts = zeros<int>(rows), index = random_ints(n, rows), other = random_ints(rows, 99);
   measure("scatter-add", counts, rows, [&] { scatter_add<<<1024, 256>>>(counts, (int2 *)index, other, n / 2); });
+
+  out = zeros<float>(rows), index = random_ints(16 * rows, rows), a = random_floats(16 * rows), b = random_floats(rows);
+  measure("padded-rows", out, rows, [&] { padded_rows<<<blocks(rows), 256>>>(out, index, a, b, rows, 16); });
+  starts = upload(ragged), counts = zeros<int>(rows), index = random_ints(entries, rows), other = random_ints(entries, 99);
+  measure("relax-edges", counts, rows, [&] { relax_edges<<<blocks(rows), 256>>>(counts, other, starts, index, other, rows); });
+  const int few = rows / 8;
+  starts = upload(ragged), out = zeros<float>(32 * few), index = random_ints(entries, few), a = random_floats(entries), b = random_floats(32 * few);
+  measure("sparse-by-dense", out, 32 * few, [&] { sparse_by_dense<<<blocks(few, 4), dim3(32, 4)>>>(out, starts, index, a, b, few, 32); });
+  std::vector<int> forest(n / 4);
+  for (int node = 1; node < n / 4; node++) forest[node] = generator() % node;
+  counts = zeros<int>(n / 4), index = upload(forest);
+  measure("find-roots", counts, n / 4, [&] { find_roots<<<blocks(n / 4), 256>>>(counts, index, n / 4); });
 }

@@ -11,8 +11,8 @@ use super::ffi::{Handle, LaidOut, Ptr, RawArguments, Status};
 use super::kernels::{Loaded, Memo};
 use super::session::Session;
 use crate::analysis::SiteSet;
-use crate::instrument::abi::{CONSTANTS, Constants, HITS, Leeway};
-use crate::instrument::{Gate, Policy};
+use crate::instrument::abi::{CONSTANTS, Constants, HITS};
+use crate::instrument::{Gate, Pointers, Policy};
 use crate::kernel::{Kernel, WhyWatched};
 use crate::launch::{Arguments, Plan, Shape, registers_at_no_cost};
 use crate::stack::{Event, Stack};
@@ -31,7 +31,7 @@ pub struct Variant {
     module: Handle,
     pub hits_address: u64,
     checked: SiteSet,
-    policy: Policy,
+    needs: Pointers,
     registers: u32,
     passed_pointers: usize,
     gates: Vec<Gate>,
@@ -59,10 +59,6 @@ struct Need<'n> {
 
 pub fn refused(status: Status) -> WhyWatched {
     WhyWatched::Refused(driver::error_name(status))
-}
-
-fn are_exact(pointers: &[usize], plan: &Plan) -> bool {
-    pointers.iter().all(|&position| plan.bounds[position].leeway == Leeway::None)
 }
 
 impl Memo {
@@ -129,7 +125,7 @@ impl Variant {
     fn meets(&self, need: &Need) -> bool {
         self.registers <= need.most_registers
             && need.plan.verdict.unproved.is_subset(&self.checked)
-            && (!self.policy.has_exact_pointers || are_exact(&self.used_pointers, need.plan))
+            && self.needs <= need.plan.pointers(&self.used_pointers)
     }
 
     fn build(need: &Need, kernel: &Arc<Kernel>, checked: SiteSet) -> Result<Arc<Self>, WhyWatched> {
@@ -139,7 +135,7 @@ impl Variant {
         let registers = registers_at_no_cost(need.own_registers + extra);
         let policy = Policy {
             halts: session.settings.halts(),
-            has_exact_pointers: are_exact(&used_pointers, need.plan),
+            pointers: need.plan.pointers(&used_pointers),
             max_registers: Some(if kernel.resizes_registers {
                 need.own_registers
             } else {
@@ -173,7 +169,7 @@ impl Variant {
             module,
             hits_address: driver::variable(module, HITS).map_err(refused)?.0,
             checked,
-            policy,
+            needs: rewritten.gates.iter().map(Gate::needs).fold(policy.pointers.min(Pointers::Exact), Ord::max),
             registers,
             passed_pointers: rewritten.passed_pointers,
             gates: rewritten.gates,
@@ -210,7 +206,7 @@ impl Variant {
         lane: &Lane,
         plan: &Plan,
     ) -> driver::Result<u64> {
-        if self.looks_up || !are_exact(&self.used_pointers, plan) {
+        if self.looks_up || plan.pointers(&self.used_pointers) == Pointers::Any {
             lane.table(session, context)
         } else {
             Ok(context.device(session)?.empty_table)

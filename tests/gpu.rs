@@ -143,6 +143,10 @@ fn well_behaved(seed: u64) -> Option<(Generated, Launch, [i128; 2])> {
     Some((generated, launch, lengths))
 }
 
+fn is_at_the_end(error: &&serde_json::Value) -> bool {
+    error["kind"] == "out-of-bounds" && error["extent"]["offset"] == error["extent"]["buffer_size"]
+}
+
 fn check_generated(kernels: &[(Generated, Launch, [i128; 2])]) -> Result<(), String> {
     let (mut source, mut cases) = (format!("#include {:?}\n", fixture("generated.h")), String::new());
     for (generated, Launch { grid: [gx, gy], block: [bx, by], scalars: [n, m] }, lengths) in kernels {
@@ -176,20 +180,17 @@ fn check_generated(kernels: &[(Generated, Launch, [i128; 2])]) -> Result<(), Str
     for buffer in 0..2 {
         let short = run("--keep-going", &program, &buffer.to_string());
         for (generated, launch, _) in kernels {
-            let is_at_the_end = |error: &&serde_json::Value| {
-                error["kind"] == "out-of-bounds" && error["extent"]["offset"] == error["extent"]["buffer_size"]
-            };
             let own: Vec<_> = short.errors().into_iter().filter(|error| error["kernel"] == *generated.name).collect();
             (!own.is_empty() && own.iter().all(is_at_the_end))
                 .then_some(())
                 .ok_or_else(|| format!("buffer {buffer} short in {launch:?}: {own:?}\n{generated}"))?;
         }
-        let stopped = run("", &program, &format!("{buffer} {buffer}"));
-        expect(
-            stopped.kinds().first() == Some(&"out-of-bounds") && stopped.stdout.is_empty(),
-            &kernels[buffer].0,
-            &stopped,
-        )?;
+        // Each of these takes a process of its own.
+        for position in (buffer..kernels.len()).step_by(9) {
+            let stopped = run("", &program, &format!("{buffer} {position}"));
+            let is_caught = stopped.errors().first().is_some_and(is_at_the_end) && stopped.stdout.is_empty();
+            expect(is_caught, &kernels[position].0, &stopped)?;
+        }
     }
     Ok(())
 }
@@ -214,4 +215,27 @@ fn a_million_bad_accesses_give_one_finding_and_an_exact_count() {
             (vec!["out-of-bounds"], 2, &1_000_000.into())
         );
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn each_arrangement_of_checks_keeps_results_and_names_the_bad_access() {
+    let (folder, source) = (tempfile::tempdir().unwrap(), fixture("indexed.cu"));
+    let program = folder.path().join("indexed");
+    nvcc(&source, "-arch=sm_90 -lineinfo", &program);
+    let native = succeed(&mut Command::new(&program));
+    let names: Vec<_> = native.lines().filter_map(|line| line.split(' ').next()).collect();
+    for_all(vec!["", "--no-proofs", "--keep-going"], |flags| {
+        let correct = run(flags, &program, "");
+        expect(
+            correct.status == Some(0) && correct.stdout == native && correct.launches() == [0, 7, 0],
+            flags,
+            &correct,
+        )?;
+        names.iter().try_for_each(|name| {
+            let (wrong, line) = (run(flags, &program, name), line_of(&source, &format!("// {name}")));
+            let is_named = |error| is_at_the_end(error) && error["line"] == line;
+            expect(wrong.errors().first().is_some_and(is_named), format!("{name} {flags}"), &wrong)
+        })
+    });
 }

@@ -6,15 +6,15 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use cuguard::instrument::Policy;
+use cuguard::instrument::{Pointers, Policy};
 use cuguard::kernel::Kernel;
 use cuguard::ptx::Module;
 use support::generator::{Generated, Route};
 use support::{assemble, compile, cuguard, fixture, nvcc, outcome, succeed};
 
 const HALTING: Policy =
-    Policy { halts: true, has_exact_pointers: true, max_registers: Some(64), has_tailored_calls: true };
-const GOING_ON: Policy = Policy { halts: false, has_exact_pointers: false, ..HALTING };
+    Policy { halts: true, pointers: Pointers::Starts, max_registers: Some(64), has_tailored_calls: true };
+const GOING_ON: Policy = Policy { halts: false, pointers: Pointers::Any, ..HALTING };
 
 struct Analysed {
     kernel: Kernel,
@@ -107,6 +107,40 @@ fn ptxas_fuses_the_same_products_with_checks_between() {
         let code = succeed(Command::new("nvdisasm").arg(rewritten(&kernels(ptx.clone())[0], policy, folder.path()).1));
         assert!(code.contains("FFMA") && !code.contains("FMUL") && !code.contains("FADD"), "{code}");
     }
+}
+
+/// The instructions of a kernel of `indexed.cu`, with all its checks, up to the first that ends every thread.
+fn main_path(name: &str) -> Vec<String> {
+    let ptx = compile(&std::fs::read_to_string(fixture("indexed.cu")).unwrap(), "-arch=sm_90 -Ifixtures");
+    let (folder, kernel) = (tempfile::tempdir().unwrap(), kernels(ptx).into_iter().find(|kernel| kernel.name == name));
+    let code = succeed(Command::new("nvdisasm").arg("-c").arg(rewritten(&kernel.unwrap(), HALTING, folder.path()).1));
+    let instructions = code.lines().filter_map(|line| Some(line.split_once("*/")?.1.trim().to_owned()));
+    instructions.take_while(|instruction| !instruction.starts_with("EXIT")).collect()
+}
+
+#[test]
+fn a_warp_comes_together_after_a_checked_loop_and_stops_are_out_of_the_way() {
+    let code = main_path("walk");
+    let last = |name| code.iter().rposition(|instruction| instruction.contains(name));
+    assert!(last("LDG") < last("BSYNC") && last("BSYNC") < last("STG") && last("CALL").is_none(), "{code:#?}");
+}
+
+#[test]
+fn nothing_waits_for_an_atomic_whose_result_is_unused_and_loads_start_together() {
+    let code = main_path("count");
+    let names =
+        code.iter().filter_map(|line| ["LDG", "BRA", "REDG", "ATOMG"].into_iter().find(|name| line.contains(name)));
+    assert_eq!(Vec::from_iter(names), ["BRA", "LDG", "LDG", "BRA", "REDG"], "{code:#?}");
+}
+
+#[test]
+fn an_atomic_stays_one_where_a_fence_may_order_it() {
+    let source = |fence| format!("__global__ void k(int *p) {{ atomicAdd(p + *p, 1); {fence} }}");
+    let is_reduced = |fence| {
+        let kernel = kernels(compile(&source(fence), "-arch=sm_90")).remove(0);
+        rewritten(&kernel, HALTING, tempfile::tempdir().unwrap().path()).0.contains("red.global.add.u32")
+    };
+    assert_eq!(["", "__threadfence();"].map(is_reduced), [true, false]);
 }
 
 #[test]

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use cuguard::analysis::Analysis;
-use cuguard::instrument::{Policy, Rewritten};
+use cuguard::instrument::{Pointers, Policy, Rewritten};
 use cuguard::source::demangle;
 
 use super::input::Input;
 
 /// The usual case at run time.
-const POLICY: Policy = Policy { halts: true, has_exact_pointers: true, max_registers: None, has_tailored_calls: false };
+const POLICY: Policy =
+    Policy { halts: true, pointers: Pointers::Starts, max_registers: None, has_tailored_calls: false };
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -234,10 +234,6 @@ impl Emitter<'_, '_> {
         self.asked_about = None;
     }
 
-    pub(super) fn ask(&mut self, field: usize, value: Temp) {
-        put!(self.out, "st.local.{} [{QUERY}+{field}], {value};", value.kind());
-    }
-
     /// The launch's number with the caller, and the table's handle.
     pub(super) fn context(&mut self) -> (Temp, Temp) {
         let [launch, table] = [("%cg_launch", 0), ("%cg_table", 8)].map(|(register, at)| match self.index {

@@ -1,17 +1,25 @@
-//! Emits the fast form of a segment, with the copy that repeats it exactly.
+//! Emits the fast form of a segment, and what follows if a check fails.
 
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::abi::TABLE_HEADER_BYTES;
 use super::bounds::Limits;
 use super::emit::Emitter;
-use super::exact::Decision;
+use super::exact::Ask;
 use super::segments::{Group, Segment};
+use super::stages::is_slow_load;
 use super::writer::{Temp, put};
 use crate::analysis::access::Access;
-use crate::analysis::value::Value;
-use crate::program::{Instruction, Operand};
+use crate::analysis::value::{Op, Value};
+use crate::program::{Instruction, Operand, Register};
+
+/// An operand's offset has 32 bits.
+fn shifted(span: &Range<i64>, offset: i64) -> Range<i64> {
+    let offset = i64::from(offset as i32);
+    span.start + offset..span.end + offset
+}
 
 impl Emitter<'_, '_> {
     /// Whether `address + span` lies within the limits, and `also` holds.
@@ -90,113 +98,168 @@ impl Emitter<'_, '_> {
         }
     }
 
-    /// True if the whole group is certainly fine. False decides nothing, unless the check `must_be_exact`.
-    pub(super) fn fast_check(&mut self, group: &Group, instruction: &Instruction, must_be_exact: bool) -> Temp {
+    /// Whether every access of the group is aligned and inside its bounds.
+    pub(super) fn fast_check(&mut self, group: &Group, instruction: &Instruction) -> Temp {
         let access = &self.facts.ssa.accesses[group.members[0]];
         let root = self.facts.origins.of(access.address, access.space.into()).map(|origin| origin.root);
         let gated = root.zip(group.span.as_ref());
-        if let Some(passes) = gated.and_then(|(root, span)| self.gate_index(root, access, span, must_be_exact)) {
+        if let Some(passes) = gated.and_then(|(root, span)| self.gate_index(root, access, span)) {
             return passes;
         }
-        let (base, full_offset) = match self.values.base_and_offset(access.address) {
+        let (base, offset) = match self.values.base_and_offset(access.address) {
             (base, offset) if access.line > self.line => (self.value(base), offset),
             _ => self.base(access, instruction),
         };
-        let offset = i64::from(full_offset as i32);
-        let span = group.span.as_ref().map(|span| span.start + offset..span.end + offset);
-        if let Some((root, span)) = root.zip(span.as_ref()) {
+        if let Some((root, span)) = gated {
             let is_kept = self.facts.keeps_alignment(access.address, root, access.align);
             let is_aligned = |this: &mut Self| match is_kept {
                 true => this.out.compute(1, "mov.pred", 1),
-                false => this.is_aligned(access, base, full_offset),
+                false => this.is_aligned(access, base, offset),
             };
             let align = if is_kept { access.align } else { 1 };
-            if let Some(passes) = self.gate_address(root, base, span, align, is_aligned) {
+            if let Some(passes) = self.gate_address(root, base, &shifted(span, offset), align, is_aligned) {
                 return passes;
             }
         }
-        let (limits, aligned) = (self.limits_for(access, instruction), self.is_aligned(access, base, full_offset));
+        let limits = self.limits_for(access, instruction);
+        // ptxas would not cancel a shared variable's address out, and working that out takes long.
+        if let Some((root, span)) = gated.filter(|_| base.bits() == 32 && limits.size.is_some())
+            && let (sum, constant) = self.values.base_and_offset(access.address)
+            && let Value::Binary(Op::Add, a, b) = self.values[sum].value
+            && let Some((_, distance)) = [(a, b), (b, a)].into_iter().find(|&(start, _)| start == root)
+            && matches!(self.values[root].value, Value::Symbol(_))
+        {
+            let (aligned, low) = (self.is_aligned(access, base, offset), self.out.compute(64, "mov.b64", 0));
+            let distance = self.value(distance);
+            return self.compare(distance, &shifted(span, constant), Limits { low, ..limits }, aligned);
+        }
+        self.is_inside(access, (base, offset), group.span.as_ref(), limits)
+    }
+
+    /// With no `span`, the access's size is only known at run time.
+    pub(super) fn is_inside(
+        &mut self,
+        access: &Access,
+        (base, offset): (Temp, i64),
+        span: Option<&Range<i64>>,
+        limits: Limits,
+    ) -> Temp {
+        let aligned = self.is_aligned(access, base, offset);
         if let Some(span) = span {
-            return self.compare(base, &span, limits, aligned);
+            return self.compare(base, &shifted(span, offset), limits, aligned);
         }
         let size = self.value(access.size);
         let wide_size = self.out.compute(64, "cvt.u64.u32", size);
         let high = self.out.compute(64, "sub.s64", format_args!("{}, {wide_size}", limits.high));
-        let inside = self.compare(base, &(offset..offset), Limits { high, size: None, ..limits }, aligned);
+        let inside = self.compare(base, &shifted(&(0..0), offset), Limits { high, size: None, ..limits }, aligned);
         self.out.compute(1, "setp.eq.or.u32", format_args!("{size}, 0, {inside}"))
     }
 
+    /// The group's check. It also goes into `all_pass`, where it counts as passed if the instruction does not run.
+    pub(super) fn add_check(&mut self, all_pass: &mut Option<Temp>, group: &Group, instruction: &Instruction) -> Temp {
+        let passes = self.fast_check(group, instruction);
+        let is_fine = instruction.guard.map_or(passes, |(guard, wanted)| {
+            let idle = self.out.compute(1, if wanted { "not.pred" } else { "mov.pred" }, self.name(guard));
+            self.out.compute(1, "or.pred", format_args!("{passes}, {idle}"))
+        });
+        *all_pass =
+            Some(all_pass.map_or(is_fine, |all| self.out.compute(1, "and.pred", format_args!("{all}, {is_fine}"))));
+        passes
+    }
+
     pub(super) fn emit_segment(&mut self, segment: &Segment) {
-        let accesses = &self.facts.ssa.accesses;
-        let saved: Vec<_> = segment
-            .saved
+        if self.are_conclusive(&segment.groups) {
+            self.emit_stages(segment);
+        } else {
+            let saved = self.save(self.clobbered_inputs(segment.lines.start..segment.commit));
+            let (repeat, joined) = (self.out.new_label("exact"), self.out.new_label("joined"));
+            self.emit_fast_form(segment, |this, all_pass| put!(this.out, "@!{all_pass} bra {repeat};"));
+            self.out.label(&joined);
+            self.out.is_cold = true;
+            self.out.label(repeat);
+            self.begin_queries();
+            self.restore(&saved);
+            self.emit_lines(segment, segment.lines.clone(), |this, line, instruction| {
+                this.emit_exact(line, instruction, Ask::Always)
+            });
+            put!(self.out, "bra {joined};");
+            self.out.is_cold = false;
+        }
+        // This may look a pointer up, which must wait until it is known to be right.
+        self.follow_writes(segment.lines.end - 1);
+    }
+
+    pub(super) fn save(&mut self, registers: impl IntoIterator<Item = Register>) -> Vec<(Register, Temp)> {
+        let save = |register: Register| {
+            let copy = self.out.temp(self.function.registers[register].declaration.bits());
+            put!(self.out, "mov.{} {copy}, {};", copy.kind(), self.name(register));
+            (register, copy)
+        };
+        registers.into_iter().map(save).collect()
+    }
+
+    pub(super) fn restore(&mut self, saved: &[(Register, Temp)]) {
+        saved
             .iter()
-            .map(|&register| {
-                let copy = self.out.temp(self.function.registers[register].declaration.bits());
-                put!(self.out, "mov.{} {copy}, {};", copy.kind(), self.name(register));
-                (self.name(register), copy)
-            })
-            .collect();
-        let (repeat, joined) = (self.out.new_label("exact"), self.out.new_label("joined"));
-        let (mut groups, mut verdicts, mut all_pass) = (segment.groups.iter().peekable(), FxHashMap::default(), None);
-        let mut has_branched = false;
-        for (line, instruction) in self.function.instructions(segment.lines.clone()) {
+            .for_each(|&(register, copy)| put!(self.out, "mov.{} {}, {copy};", copy.kind(), self.name(register)));
+    }
+
+    /// Some of the segment's lines.
+    pub(super) fn emit_lines(
+        &mut self,
+        segment: &Segment,
+        lines: impl IntoIterator<Item = usize>,
+        mut emit: impl FnMut(&mut Self, usize, &Instruction),
+    ) {
+        for line in lines {
+            let Some(instruction) = self.function.instruction(line) else { continue };
             self.move_to(line);
+            emit(self, line, instruction);
+            self.note_writes(line);
+            if line + 1 < segment.lines.end {
+                self.follow_writes(line);
+            }
+        }
+    }
+
+    /// `settle` is given the verdict on all the checks, before anything that depends on it.
+    pub(super) fn emit_fast_form(&mut self, segment: &Segment, settle: impl FnOnce(&mut Self, Temp)) {
+        let accesses = &self.facts.ssa.accesses;
+        let (mut groups, mut verdicts, mut all_pass) = (segment.groups.iter().peekable(), FxHashMap::default(), None);
+        let mut settle = Some(settle);
+        self.emit_lines(segment, segment.lines.clone(), |this, line, instruction| {
             while let Some(group) =
                 groups.next_if(|group| accesses[group.members[0]].line == line || line == segment.commit)
             {
-                let mut passes = self.fast_check(group, instruction, false);
+                let passes = this.add_check(&mut all_pass, group, instruction);
                 verdicts.extend(group.members.iter().map(|&member| (accesses[member].line, passes)));
-                if let Some((guard, wanted)) = instruction.guard {
-                    let idle = self.out.compute(1, if wanted { "not.pred" } else { "mov.pred" }, self.name(guard));
-                    passes = self.out.compute(1, "or.pred", format_args!("{passes}, {idle}"));
+            }
+            if let Some((settle, all_pass)) = settle.take_if(|_| line >= segment.commit).zip(all_pass) {
+                settle(this, all_pass);
+            }
+            match verdicts.get(&line).filter(|_| settle.is_some()) {
+                Some(&passes) if this.is_unbranched && instruction.guard.is_none() && is_slow_load(instruction) => {
+                    this.emit_diverted_load(instruction, passes)
                 }
-                all_pass = Some(
-                    all_pass.map_or(passes, |all| self.out.compute(1, "and.pred", format_args!("{all}, {passes}"))),
-                );
+                Some(&passes) => this.emit_predicated_load(instruction, passes),
+                None => this.emit_plain(line, instruction),
             }
-            if line >= segment.commit && !std::mem::replace(&mut has_branched, true) {
-                all_pass.inspect(|all| put!(self.out, "@!{all} bra {repeat};"));
-            }
-            match verdicts.get(&line).filter(|_| !has_branched) {
-                Some(&passes) => self.emit_predicated_load(instruction, passes),
-                None => self.emit_plain(line, instruction),
-            }
-            self.note_writes(line);
-            if line + 1 < segment.lines.end {
-                self.follow_writes(line);
-            }
+        });
+        if let Some((settle, all_pass)) = settle.zip(all_pass) {
+            self.move_to(segment.lines.end);
+            settle(self, all_pass);
         }
-        all_pass.filter(|_| !has_branched).inspect(|all| put!(self.out, "@!{all} bra {repeat};"));
-        self.out.label(&joined);
+    }
 
-        self.out.is_cold = true;
-        self.out.label(repeat);
-        let is_conclusive = segment.groups.iter().all(|group| self.is_conclusive(&accesses[group.members[0]]));
-        let decision = if is_conclusive {
-            Decision::StopAt(self.out.new_label("stop"))
-        } else {
-            self.begin_queries();
-            Decision::Ask
-        };
-        saved.iter().for_each(|(name, copy)| put!(self.out, "mov.{} {name}, {copy};", copy.kind()));
-        for (line, instruction) in self.function.instructions(segment.lines.clone()) {
-            self.move_to(line);
-            self.emit_exact(line, instruction, &decision);
-            self.note_writes(line);
-            if line + 1 < segment.lines.end {
-                self.follow_writes(line);
-            }
-        }
-        put!(self.out, "bra {joined};");
-        if let Decision::StopAt(stop) = decision {
-            self.out.label(stop);
-            self.emit_stop();
-            put!(self.out, "bra {joined};");
-        }
-        self.out.is_cold = false;
-        // This may look a pointer up, which must wait until it is known to be right.
-        self.follow_writes(segment.lines.end - 1);
+    /// Unless the check `passes`, reads the table's header instead. ptxas can predicate that, but not a predicated load.
+    fn emit_diverted_load(&mut self, instruction: &Instruction, passes: Temp) {
+        let access = &self.facts.ssa.accesses[self.accesses_at(self.line).start];
+        let (own, handle) = (self.address(access, instruction), self.context().1);
+        let table = self.out.compute(64, "and.b64", format_args!("{handle}, -{TABLE_HEADER_BYTES}"));
+        let address = format!("[{}]", self.out.compute(64, "selp.b64", format_args!("{own}, {table}, {passes}")));
+        let mut diverted = instruction.clone();
+        diverted.operands[access.operand] = Operand::Text(&address);
+        self.print(&diverted, "", &[]);
     }
 
     fn emit_predicated_load(&mut self, instruction: &Instruction, mut passes: Temp) {

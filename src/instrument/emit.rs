@@ -10,9 +10,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Unit;
 use super::abi::{QUERY, Query};
 use super::bounds::{Holder, Limits};
-use super::exact::Decision;
+use super::exact::Ask;
 use super::gates::Gate;
-use super::hoist::Hoist;
 use super::writer::{Moment, Temp, Writer, put};
 use crate::analysis::FunctionFacts;
 use crate::analysis::flow::{BlockId, LoopId};
@@ -73,13 +72,18 @@ pub(super) struct Emitter<'e, 'a> {
     /// The root and the address width whose bounds the query holds.
     pub asked_about: Option<(ValueId, u8)>,
     pub slow_calls: usize,
+    /// Earlier lines that are still to be written.
+    pub postponed: FxHashSet<usize>,
+    /// The lines of the main path since the block's start, or its latest branch to a dead end.
+    pub recent: Vec<usize>,
+    pub is_unbranched: bool,
     phis: Vec<Vec<usize>>,
     accesses: ByLine,
     writes: ByLine,
     /// The loops that have a second copy.
     copied: FxHashSet<LoopId>,
     /// While such a copy is written: its loop, and the accesses that its test covers.
-    inside_copy: Option<(LoopId, FxHashSet<usize>)>,
+    pub inside_copy: Option<(LoopId, FxHashSet<usize>)>,
 }
 
 impl<'e, 'a> Emitter<'e, 'a> {
@@ -119,6 +123,9 @@ impl<'e, 'a> Emitter<'e, 'a> {
             bounded: FxHashMap::default(),
             asked_about: None,
             slow_calls: 0,
+            postponed: FxHashSet::default(),
+            recent: Vec::new(),
+            is_unbranched: false,
             phis,
             accesses: ByLine::new(line_count, facts.ssa.accesses.iter().map(|access| access.line)),
             writes: ByLine::new(line_count, facts.ssa.writes.iter().map(|write| write.0)),
@@ -215,8 +222,9 @@ impl<'e, 'a> Emitter<'e, 'a> {
         }
     }
 
-    fn start_block(&mut self, block: BlockId) {
+    pub fn start_block(&mut self, block: BlockId) {
         self.block = block;
+        self.recent.clear();
         self.move_to(self.facts.flow.blocks[block].lines.start);
         for phi in self.phis[block].clone() {
             self.out.note(Moment::StartOfBlock(block), self.values.phis[phi].register);
@@ -224,44 +232,8 @@ impl<'e, 'a> Emitter<'e, 'a> {
         }
     }
 
-    /// The test of a loop's whole range, and the copy that runs when it passes.
-    fn emit_copy(&mut self, id: LoopId, hoist: Hoist) {
-        let mut blocks = self.facts.flow.loops[id].blocks.clone();
-        let header = blocks[0];
-        self.out.label(format_args!("$cg_test{header}"));
-        self.start_block(header);
-        self.inside_copy = Some((id, hoist.covered.into_iter().collect()));
-        let mut passes = self.out.compute(1, "mov.pred", 1);
-        for assumption in hoist.assumptions {
-            let holds = self.value(assumption);
-            passes = self.out.compute(1, "and.pred", format_args!("{passes}, {holds}"));
-        }
-        for swept in hoist.ranges {
-            for end in swept.ends {
-                let address = self.value(end);
-                passes =
-                    self.gate_address(swept.root, address, &swept.span, swept.align, |_| passes).unwrap_or_else(|| {
-                        if swept.align > 1 {
-                            let (pointer, mask) = (self.value(swept.root), swept.align - 1);
-                            let phase = self.out.compute(64, "and.b64", format_args!("{pointer}, {mask}"));
-                            passes = self.out.compute(1, "setp.eq.and.u64", format_args!("{phase}, 0, {passes}"));
-                        }
-
-                        let limits = self.limits(swept.root);
-                        self.compare(address, &swept.span, limits, passes)
-                    });
-            }
-        }
-        put!(self.out, "@!{passes} bra $cg_block{header};");
-        blocks[1..].sort_unstable();
-        for (position, &block) in blocks.iter().enumerate() {
-            self.emit_block(block, blocks.get(position + 1).copied());
-        }
-        self.inside_copy = None;
-    }
-
     /// `next` is the block that is written after this one.
-    fn emit_block(&mut self, id: BlockId, next: Option<BlockId>) {
+    pub fn emit_block(&mut self, id: BlockId, next: Option<BlockId>) {
         let block = &self.facts.flow.blocks[id];
         self.block = id;
         self.out.label(self.target(id));
@@ -280,7 +252,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
                     line = segment.lines.end - 1;
                 }
                 Line::Instruction(instruction) => {
-                    self.emit_exact(line, instruction, &Decision::InPlace);
+                    self.emit_exact(line, instruction, Ask::IfCheckFails);
                     self.note_writes(line);
                     results.push(line);
                     // Nothing may branch or call while a call's results are still being read.
@@ -301,6 +273,9 @@ impl<'e, 'a> Emitter<'e, 'a> {
     }
 
     pub fn emit_plain(&mut self, line: usize, instruction: &Instruction) {
+        if instruction.effect == Effect::Branch && self.emit_return(instruction) {
+            return;
+        }
         let calls = &self.facts.ssa.calls;
         let extra = match calls.binary_search_by_key(&line, |call| call.line) {
             Ok(call) => {
@@ -313,6 +288,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
     }
 
     pub fn note_writes(&mut self, line: usize) {
+        self.recent.extend((!self.out.is_cold).then_some(line));
         self.writes_at(line).iter().for_each(|&(_, register, _)| self.out.note(Moment::AfterLine(line), register));
     }
 

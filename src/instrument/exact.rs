@@ -2,46 +2,25 @@
 
 use std::mem::offset_of;
 
-use super::abi::{ALIGN_SHIFT, CONSTANTS, Fault, MAY_STRADDLE, NARROW, QUERY, Query};
+use super::abi::{ALIGN_SHIFT, Fault, MAY_STRADDLE, NARROW, QUERY, Query};
 use super::bounds::Limits;
 use super::emit::Emitter;
 use super::segments::Group;
 use super::writer::{Temp, put};
-use crate::analysis::access::Access;
-use crate::analysis::value::Value;
 use crate::program::{Instruction, Operand};
 
-/// How an instruction's accesses are decided.
-pub(super) enum Decision {
-    /// The slow path is asked about each.
-    Ask,
-    /// Each is checked. If that fails, the thread is stopped or the slow path asked, right there.
-    InPlace,
-    /// Each is checked. If that fails, the thread goes to this label to be stopped.
-    StopAt(String),
+/// When the slow path is asked about an access.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ask {
+    Always,
+    IfCheckFails,
+}
+
+fn prefix(condition: Option<Temp>) -> String {
+    condition.map(|condition| format!("@{condition} ")).unwrap_or_default()
 }
 
 impl Emitter<'_, '_> {
-    /// Whether a failed fast check of the access always ends in a report that stops the program.
-    pub(super) fn is_conclusive(&self, access: &Access) -> bool {
-        let origin = self.facts.origins.of(access.address, access.space.into());
-        let is_traced = |input: &usize| self.facts.origins.root(*input).is_some();
-        let is_exact = |root| match self.values[root].value {
-            Value::Symbol(symbol) => self.unit.program.symbols[symbol]
-                .variable()
-                .is_some_and(|variable| variable.size.is_some() || variable.is_extern),
-            Value::Object { .. } => true,
-            Value::Convert { address, .. } | Value::Remap { address, .. } => is_traced(&address),
-            Value::Select { yes, no, .. } => [yes, no].iter().all(is_traced),
-            Value::Phi(phi) => self.values.phis[phi].inputs.iter().all(is_traced),
-            _ => self.unit.policy.has_exact_pointers && self.passed_by_host(root).is_some(),
-        };
-        self.unit.policy.halts
-            && origin.is_some_and(|origin| {
-                !origin.is_rounded && self.facts.with_sources([origin.root]).into_iter().all(is_exact)
-            })
-    }
-
     /// What a skipped instruction gives: zero, and true for a wait, so that nothing spins on it.
     pub(super) fn clear_results(&mut self, instruction: &Instruction, guard: &str) {
         instruction.for_each_written(|register| {
@@ -57,45 +36,32 @@ impl Emitter<'_, '_> {
     }
 
     /// Runs the instruction only if each of its accesses is allowed.
-    pub(super) fn emit_exact(&mut self, line: usize, instruction: &Instruction, decision: &Decision) {
-        if self.checked_at(line).next().is_none() {
+    pub(super) fn emit_exact(&mut self, line: usize, instruction: &Instruction, ask: Ask) {
+        let alone = |index| Group::alone(&self.values, index, &self.facts.ssa.accesses[index]);
+        let groups: Vec<_> = self.checked_at(line).map(alone).collect();
+        if groups.is_empty() {
+            return self.emit_plain(line, instruction);
+        }
+        if ask == Ask::IfCheckFails && self.are_conclusive(&groups) {
+            self.check_or_stop(&groups);
             return self.emit_plain(line, instruction);
         }
         let skipped = self.out.new_label("idle");
         if let Some((guard, wanted)) = instruction.guard {
             put!(self.out, "@{}{} bra {skipped};", if wanted { "!" } else { "" }, self.name(guard));
         }
-        let checked: Vec<_> = self.checked_at(line).collect();
-        let tries_fast = !matches!(decision, Decision::Ask);
-        let halts = tries_fast && checked.iter().all(|&index| self.is_conclusive(&self.facts.ssa.accesses[index]));
         let allowed = self.out.compute(1, "mov.pred", 1);
-        for index in checked {
+        for group in groups {
             let next = self.out.new_label("decided");
-            if tries_fast {
-                let size = self.values.as_constant(self.facts.ssa.accesses[index].size);
-                let group = Group { members: vec![index], span: size.map(|size| 0..size) };
-                let passes = self.fast_check(&group, instruction, true);
+            if ask == Ask::IfCheckFails {
+                let passes = self.fast_check(&group, instruction);
                 put!(self.out, "@{passes} bra {next};");
-                self.asked_about = None;
+                self.begin_queries();
             }
-            if halts {
-                self.fill_query(index, instruction);
-                match decision {
-                    Decision::StopAt(label) => put!(self.out, "bra {label};"),
-                    _ => self.emit_stop(),
-                }
-            } else {
-                tries_fast.then(|| self.begin_queries());
-                self.fill_query(index, instruction);
-                let verdict = self.decide();
-                put!(self.out, "setp.ne.and.u32 {allowed}, {verdict}, 0, {allowed};");
-            }
+            let verdict = self.decide(group.members[0], instruction);
+            put!(self.out, "setp.ne.and.u32 {allowed}, {verdict}, 0, {allowed};");
             self.out.label(next);
             self.move_to(line);
-        }
-        if halts {
-            self.print(instruction, "", &[]);
-            return self.out.label(skipped);
         }
         if instruction.has("aligned") {
             put!(self.out, "vote.sync.all.pred {allowed}, {allowed}, 0xffffffff;");
@@ -112,61 +78,59 @@ impl Emitter<'_, '_> {
         self.out.label(skipped);
     }
 
-    /// Puts the access's bounds in the query, unless they are there from the access before.
-    fn ask_limits(&mut self, access: &Access, instruction: &Instruction) {
+    fn decide(&mut self, index: usize, instruction: &Instruction) -> Temp {
+        let access = &self.facts.ssa.accesses[index];
         let bits = self.values[access.address].bits;
         let about = self.facts.origins.of(access.address, access.space.into()).map(|origin| (origin.root, bits));
         if about.is_none() || self.asked_about != about {
-            let Limits { mut low, mut high, leeway, .. } = self.limits_for(access, instruction);
-            if bits == 32 {
-                [low, high] = [low, high].map(|wide| self.out.compute(32, "cvt.u32.u64", wide));
-            }
-            self.ask(offset_of!(Fault, low), low);
-            self.ask(offset_of!(Fault, high), high);
-            self.ask(offset_of!(Query, leeway), leeway);
+            let limits = self.limits_for(access, instruction);
+            self.ask_limits(None, limits, bits);
         }
         // What a guard may skip cannot be counted on.
         self.asked_about = about.filter(|_| instruction.guard.is_none());
-    }
-
-    /// ptxas takes its time over this code, so it is kept short: constants go in pairs.
-    fn fill_query(&mut self, index: usize, instruction: &Instruction) {
-        let access = &self.facts.ssa.accesses[index];
-        self.ask_limits(access, instruction);
         let (address, offset) = self.base(access, instruction);
-        let mut flags = (access.align - 1) << ALIGN_SHIFT;
-        flags |= if address.bits() == 32 { NARROW } else { 0 };
-        flags |= if self.facts.origins.may_straddle(access) { MAY_STRADDLE } else { 0 };
-        let (site, size) = (self.unit.first_site + self.facts.first_site + index, self.values.as_constant(access.size));
-        for (field, pair) in [
-            (offset_of!(Fault, site), [site as u32, size.unwrap_or(0) as u32]),
-            (offset_of!(Fault, flags), [flags, offset as u32]),
-        ] {
-            put!(self.out, "st.local.v2.b32 [{QUERY}+{field}], {{{}, {}}};", pair[0], pair[1]);
-        }
-        if size.is_none() {
-            let size = self.value(access.size);
-            self.ask(offset_of!(Fault, size), size);
-        }
+        self.ask_site(None, index, offset);
         self.ask(offset_of!(Fault, address), address);
-    }
-
-    fn decide(&mut self) -> Temp {
         let (query, verdict) = (self.out.compute(32, "mov.u32", QUERY), self.out.temp(32));
         put!(self.out, "call ({verdict}), __cuguard_decide, ({query});");
         self.slow_calls += 1;
         verdict
     }
 
-    /// Records the query as a bad access and ends the thread. ptxas must not see that it does: with a dead end inside a
-    /// branch or loop, it no longer brings the warp together again after it.
-    pub(super) fn emit_stop(&mut self) {
-        let (launch, _) = self.context();
-        self.ask(offset_of!(Fault, launch), launch);
-        let query = self.out.compute(32, "mov.u32", QUERY);
-        put!(self.out, "call __cuguard_stop, ({query});");
-        let log = self.out.compute(64, "ld.const.u64", format_args!("[{CONSTANTS}]"));
-        let always = self.out.compute(1, "setp.ne.u64", format_args!("{log}, 0"));
-        put!(self.out, "@{always} exit;");
+    /// Sets a field of the query.
+    pub(super) fn ask(&mut self, field: usize, value: Temp) {
+        self.ask_if(None, field, value);
+    }
+
+    pub(super) fn ask_if(&mut self, condition: Option<Temp>, field: usize, value: Temp) {
+        put!(self.out, "{}st.local.{} [{QUERY}+{field}], {value};", prefix(condition), value.kind());
+    }
+
+    /// For an address of so many `bits`.
+    pub(super) fn ask_limits(&mut self, condition: Option<Temp>, limits: Limits, bits: u8) {
+        for (field, wide) in [(offset_of!(Fault, low), limits.low), (offset_of!(Fault, high), limits.high)] {
+            let limit = if bits == 32 { self.out.compute(32, "cvt.u32.u64", wide) } else { wide };
+            self.ask_if(condition, field, limit);
+        }
+        self.ask_if(condition, offset_of!(Query, leeway), limits.leeway);
+    }
+
+    /// ptxas takes its time over this code, so it is kept short: constants go in pairs.
+    pub(super) fn ask_site(&mut self, condition: Option<Temp>, index: usize, offset: i64) {
+        let access = &self.facts.ssa.accesses[index];
+        let mut flags = (access.align - 1) << ALIGN_SHIFT;
+        flags |= if self.values[access.address].bits == 32 { NARROW } else { 0 };
+        flags |= if self.facts.origins.may_straddle(access) { MAY_STRADDLE } else { 0 };
+        let (site, size) = (self.unit.first_site + self.facts.first_site + index, self.values.as_constant(access.size));
+        for (field, [first, second]) in [
+            (offset_of!(Fault, site), [site as u32, size.unwrap_or(0) as u32]),
+            (offset_of!(Fault, flags), [flags, offset as u32]),
+        ] {
+            put!(self.out, "{}st.local.v2.b32 [{QUERY}+{field}], {{{first}, {second}}};", prefix(condition));
+        }
+        if size.is_none() {
+            let size = self.value(access.size);
+            self.ask_if(condition, offset_of!(Fault, size), size);
+        }
     }
 }

@@ -4,9 +4,11 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::Pointers;
 use super::abi::{ARGUMENT_HEADER_WORDS, Bounds, WORDS_PER_POINTER};
 use super::emit::Emitter;
-use super::writer::Temp;
+use super::hoist::Swept;
+use super::writer::{Temp, put};
 use crate::analysis::access::Access;
 use crate::analysis::value::{Value, ValueId};
 
@@ -22,7 +24,7 @@ enum Tested {
     Address,
     /// One word: the first and the last 32-bit index.
     Index { scale: i64, signed: bool },
-    /// One word: how many indices from zero up. That halves the work, but a negative index fails though it may be fine.
+    /// One word: how many indices there are. For [`Pointers::Starts`], where the first is known beforehand.
     Count { scale: i64, signed: bool },
 }
 
@@ -37,6 +39,14 @@ pub struct Gate {
     align: u32,
 }
 
+/// The address `root + scale * index + offset`, with a 32-bit index.
+pub(super) struct Element {
+    pub index: ValueId,
+    pub signed: bool,
+    pub scale: i64,
+    pub offset: i64,
+}
+
 /// The first and the last 32-bit index whose multiple of `scale` lies between two offsets.
 fn indices([low, high]: [i64; 2], scale: i64, signed: bool) -> [i64; 2] {
     let (least, most) = if signed { (i32::MIN.into(), i32::MAX.into()) } else { (0, u32::MAX.into()) };
@@ -48,18 +58,22 @@ impl Gate {
         if self.tested == Tested::Address { 2 } else { 1 }
     }
 
+    /// What must hold for the gate to be right.
+    pub fn needs(&self) -> Pointers {
+        if matches!(self.tested, Tested::Count { .. }) { Pointers::Starts } else { Pointers::Any }
+    }
+
     /// Appends the gate's words for one launch.
     pub fn encode(&self, pointer: u64, Bounds { range, .. }: &Bounds, words: &mut impl Extend<u64>) {
         let range = if pointer.is_multiple_of(self.align.into()) { range } else { &(0..0) };
         let [first, last] = [(range.start, self.span.start), (range.end, self.span.end)]
             .map(|(limit, offset)| limit.cast_signed().wrapping_sub(offset));
         let (Tested::Index { scale, signed } | Tested::Count { scale, signed }) = self.tested else {
-            return words.extend([first, last].map(i64::cast_unsigned));
+            return words.extend(if first <= last { [first, last] } else { [i64::MAX, 0] }.map(i64::cast_unsigned));
         };
         let [first, last] = indices([first, last].map(|address| address.wrapping_sub_unsigned(pointer)), scale, signed);
         words.extend([match self.tested {
-            Tested::Count { .. } if first <= 0 => (last + 1).clamp(0, u32::MAX.into()).cast_unsigned(),
-            Tested::Count { .. } => 0,
+            Tested::Count { .. } => (last - first + 1).max(0).cast_unsigned(),
             _ if first <= last => u64::from(first as u32) | u64::from(last as u32) << 32,
             _ => 1,
         }]);
@@ -104,9 +118,32 @@ impl Emitter<'_, '_> {
         align: u32,
         also: impl FnOnce(&mut Self) -> Temp,
     ) -> Option<Temp> {
-        let at = (address.bits() == 64).then(|| self.place_gate(root, Tested::Address, span.clone(), align))??;
+        let is_counted = self.unit.policy.pointers == Pointers::Starts && span.start == 0;
+        let tested = if is_counted { Tested::Count { scale: 1, signed: false } } else { Tested::Address };
+        let at = (address.bits() == 64).then(|| self.place_gate(root, tested, span.clone(), align))??;
         let also = also(self);
-        Some(self.is_between(address, "s64", at, also))
+        if !is_counted {
+            return Some(self.is_between(address, "s64", at, also));
+        }
+        let [[low, high], [root_low, root_high]] = [address, self.value(root)].map(|wide| {
+            let [low, high] = [32; 2].map(|bits| self.out.temp(bits));
+            put!(self.out, "mov.b64 {{{low}, {high}}}, {wide};");
+            [low, high]
+        });
+        let (count, distance) =
+            (self.gate_value(32, at), self.out.compute(32, "sub.s32", format_args!("{low}, {root_low}")));
+        let is_near = self.out.compute(1, "setp.eq.and.u32", format_args!("{high}, {root_high}, {also}"));
+        Some(self.out.compute(1, "setp.lt.and.u32", format_args!("{distance}, {count}, {is_near}")))
+    }
+
+    /// As [`Self::gate_address`], for all the addresses from `lowest` up to `highest`, which is less than 2^62 further.
+    pub(super) fn gate_sweep(&mut self, swept: &Swept, [lowest, highest]: [Temp; 2], also: Temp) -> Option<Temp> {
+        let place = || self.place_gate(swept.root, Tested::Address, swept.span.clone(), swept.align);
+        let at = (lowest.bits() == 64).then(place)??;
+        let [first, last] = [at, at + 8].map(|at| self.gate_value(64, at));
+        // The span starts at or before the address, so no limit is negative, and an end that wrapped fails one of these.
+        let above = self.out.compute(1, "setp.ge.and.s64", format_args!("{lowest}, {first}, {also}"));
+        Some(self.out.compute(1, "setp.le.and.u64", format_args!("{highest}, {last}, {above}")))
     }
 
     /// The size of an array that the PTX declares, if its start is a multiple of `align`. Its limits need no gate.
@@ -122,39 +159,36 @@ impl Emitter<'_, '_> {
         own_size.or(variable.size)?.try_into().ok().filter(|&size| size < MAX_REACH)
     }
 
-    /// The whole check of `root[index]` with a 32-bit index. Unless it `must_be_exact`, a good access may fail it.
-    pub(super) fn gate_index(
-        &mut self,
-        root: ValueId,
-        access: &Access,
-        span: &Range<i64>,
-        must_be_exact: bool,
-    ) -> Option<Temp> {
+    pub(super) fn as_element(&self, root: ValueId, access: &Access) -> Option<Element> {
         let form = &self.facts.forms[access.address];
         let &[a, b] = &form.terms[..] else { return None };
         let (extended, scale) = [(a, b), (b, a)].into_iter().find(|(base, _)| *base == (root, 1))?.1;
         let Value::Extend { signed, value: index } = self.values[extended].value else { return None };
         let is_near = (1..MAX_REACH).contains(&scale) && (-MAX_REACH..MAX_REACH).contains(&form.constant);
-        if !is_near || self.values[index].bits != 32 || !self.facts.keeps_alignment(access.address, root, access.align)
-        {
-            return None;
-        }
-        let span = span.start + form.constant..span.end + form.constant;
-        if let Some(size) = self.fixed_size(root, access.align) {
-            let [first, last] = indices([-span.start, size - span.end], scale, signed);
-            let index = self.value(index);
-            let above = self.out.compute(32, "sub.s32", format_args!("{index}, {first}"));
-            return Some(self.out.compute(1, "setp.lt.u32", format_args!("{above}, {}", (last - first + 1).max(0))));
-        }
-        let counts = !must_be_exact && self.unit.policy.has_exact_pointers && span.start >= 0;
-        let tested = if counts { Tested::Count { scale, signed } } else { Tested::Index { scale, signed } };
-        let (at, index) = (self.place_gate(root, tested, span, access.align)?, self.value(index));
-        if counts {
-            let count = self.gate_value(32, at);
-            return Some(self.out.compute(1, "setp.lt.u32", format_args!("{index}, {count}")));
-        }
-        let always = self.out.compute(1, "mov.pred", 1);
-        Some(self.is_between(index, if signed { "s32" } else { "u32" }, at, always))
+        let is_wide = self.values[index].bits == 32 && self.values[access.address].bits == 64;
+        (is_near && is_wide).then_some(Element { index, signed, scale, offset: form.constant })
+    }
+
+    /// The whole check of an [`Element`].
+    pub(super) fn gate_index(&mut self, root: ValueId, access: &Access, span: &Range<i64>) -> Option<Temp> {
+        let Element { index, signed, scale, offset } = self.as_element(root, access)?;
+        self.facts.keeps_alignment(access.address, root, access.align).then_some(())?;
+        let span = span.start + offset..span.end + offset;
+        let size = self.fixed_size(root, access.align);
+        let [first, last] = indices([-span.start, size.unwrap_or(0) - span.end], scale, signed);
+        let count = if size.is_some() {
+            self.out.compute(32, "mov.u32", (last - first + 1).max(0))
+        } else if self.unit.policy.pointers == Pointers::Starts {
+            let at = self.place_gate(root, Tested::Count { scale, signed }, span, access.align)?;
+            self.gate_value(32, at)
+        } else {
+            let at = self.place_gate(root, Tested::Index { scale, signed }, span, access.align)?;
+            let (index, always) = (self.value(index), self.out.compute(1, "mov.pred", 1));
+            return Some(self.is_between(index, if signed { "s32" } else { "u32" }, at, always));
+        };
+        let index = self.value(index);
+        let above = self.out.compute(32, "sub.s32", format_args!("{index}, {first}"));
+        Some(self.out.compute(1, "setp.lt.u32", format_args!("{above}, {count}")))
     }
 }
 
@@ -171,8 +205,8 @@ mod tests {
             let (span, low) = (start..start + rng.i64(1..20), 1u64 << 40);
             let size =
                 rng.u64(..100) + rng.choice([0, 0, scale.cast_unsigned() << 31, scale.cast_unsigned() << 32]).unwrap();
-            let pointer =
-                rng.choice([low, low + size, low - (scale.cast_unsigned() << 31), 0]).unwrap() + 2 * rng.u64(..30);
+            let near = rng.choice([low, low + size, low - (scale.cast_unsigned() << 31), 0]).unwrap();
+            let pointer = if rng.bool() { low } else { near + 2 * rng.u64(..30) };
             let (bounds, align) =
                 (Bounds { range: low..low + size, leeway: Leeway::None }, rng.choice([1, 4]).unwrap());
             let encode = |tested| {
@@ -193,8 +227,10 @@ mod tests {
                     && address + span.end <= (low + size).cast_signed();
                 assert_eq!((widen(between as u32)..=widen((between >> 32) as u32)).contains(&widen(index)), is_good);
                 assert_eq!((addresses[0].cast_signed()..=addresses[1].cast_signed()).contains(&address), is_good);
-                let is_usual = pointer >= low && span.start >= 0 && index < 1 << 31;
-                assert!(if index < count as u32 { is_good } else { !is_good || !is_usual });
+                if Pointers::of(pointer, &bounds) == Pointers::Starts {
+                    let [first, _] = indices([-span.start, 0], scale, signed);
+                    assert_eq!(index.wrapping_sub(first as u32) < u32::try_from(count).unwrap(), is_good);
+                }
             }
         }
     }

@@ -5,10 +5,10 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::emit::Emitter;
-use super::segments::Groups;
+use super::segments::{Groups, Segment};
 use crate::analysis::FunctionFacts;
 use crate::analysis::affine::is_invariant;
-use crate::analysis::flow::LoopId;
+use crate::analysis::flow::{BlockId, LoopId};
 use crate::analysis::value::{Op, Relation, Value, ValueId, Values, sign_extend};
 use crate::program::{Effect, Line};
 
@@ -19,12 +19,16 @@ pub(super) struct Hoist {
     pub ranges: Vec<Swept>,
     /// By position among the function's accesses.
     pub covered: Vec<usize>,
+    /// The loop's body with the checks that remain, if they need no branch until the loop is over.
+    pub unbranched: Option<Vec<(BlockId, Segment)>>,
 }
 
 /// Addresses that move evenly from `ends[0]` to `ends[1]`, so that all are inside if both ends are.
 pub(super) struct Swept {
     pub root: ValueId,
     pub ends: [ValueId; 2],
+    /// Whether that is upwards, if it is known.
+    pub ascends: Option<bool>,
     pub span: Range<i64>,
     /// What the root must be a multiple of, for every access to be aligned.
     pub align: u32,
@@ -75,13 +79,18 @@ impl Emitter<'_, '_> {
                 && is_gated(root)
                 && let Some(ends) = planner.sweep(access.address, if is_kept { 1 } else { access.align })
             {
-                ranges.push(Swept { root, ends, span, align: if is_kept { access.align } else { 1 } });
+                let stride = planner.stride(access.address).and_then(|stride| planner.values.as_constant(stride));
+                let ascends = stride.map(|stride| stride >= 0);
+                ranges.push(Swept { root, ends, ascends, span, align: if is_kept { access.align } else { 1 } });
                 covered.extend(group.members);
             }
         }
+        covered.sort_unstable();
         planner.assumptions.sort_unstable();
         planner.assumptions.dedup();
-        (!ranges.is_empty()).then_some(Hoist { assumptions: planner.assumptions, ranges, covered })
+        let assumptions = planner.assumptions;
+        let unbranched = self.plan_unbranched(id, &covered);
+        (!ranges.is_empty() || unbranched.is_some()).then_some(Hoist { assumptions, ranges, covered, unbranched })
     }
 }
 

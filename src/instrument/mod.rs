@@ -1,18 +1,22 @@
 //! Rewrites a kernel with checks on the given sites.
 //!
 //! A check never branches on its own. Loads are predicated, and one branch ends a run of them; if any check of the
-//! run failed, an exact copy repeats it and asks the slow path about each access. Innermost loops get a second copy
+//! run failed, the thread is stopped, or, where that may be no bug, an exact copy repeats the run and asks the slow path
+//! about each access. Innermost loops get a second copy
 //! without the checks that one test of their whole range makes needless.
 
 pub mod abi;
 mod bounds;
 mod checks;
+mod copies;
 mod emit;
 mod exact;
 mod gates;
 mod hoist;
 mod print;
 mod segments;
+mod stages;
+mod stop;
 mod values;
 mod writer;
 
@@ -21,7 +25,7 @@ use std::fmt::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
-use self::abi::{ARGUMENT_HEADER_WORDS, CONSTANTS, Constants, HITS, WORDS_PER_POINTER};
+use self::abi::{ARGUMENT_HEADER_WORDS, Bounds, CONSTANTS, Constants, HITS, Leeway, WORDS_PER_POINTER};
 use self::emit::Emitter;
 pub use self::gates::Gate;
 use crate::analysis::{Analysis, SiteSet};
@@ -34,14 +38,36 @@ const MIN_VERSION: (u32, u32) = (6, 0);
 const STAND_INS: [(&str, &str); 2] =
     [("malloc", include_str!("../../kernels/malloc.ptx")), ("free", include_str!("../../kernels/free.ptx"))];
 
+/// What holds for every pointer argument that a checked site uses. Each implies those before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Pointers {
+    #[default]
+    Any,
+    /// It has no leeway.
+    Exact,
+    /// Its bounds start at it, and the upper half of the address is the same all through them.
+    Starts,
+}
+
+impl Pointers {
+    pub fn of(pointer: u64, Bounds { range, leeway }: &Bounds) -> Self {
+        match leeway {
+            Leeway::None if range.is_empty() || (pointer == range.start && pointer >> 32 == range.end >> 32) => {
+                Self::Starts
+            }
+            Leeway::None => Self::Exact,
+            _ => Self::Any,
+        }
+    }
+}
+
 /// What a rewritten kernel may take for granted. Where a failed check can only be a bug and the program will be stopped,
 /// the thread records it and exits, which takes far fewer registers than deciding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Policy {
     /// The program is stopped at its first bad access.
     pub halts: bool,
-    /// No pointer argument that a checked site uses has any leeway.
-    pub has_exact_pointers: bool,
+    pub pointers: Pointers,
     /// Left alone, ptxas gives the slow path registers that cost every thread its occupancy.
     pub max_registers: Option<u32>,
     /// Lets ptxas fit the slow path's registers around the kernel's. That is faster than standard calls, but ptxas

@@ -8,8 +8,9 @@ use super::emit::Emitter;
 use crate::analysis::Guarded;
 use crate::analysis::access::Access;
 use crate::analysis::affine::Terms;
+use crate::analysis::flow::{BlockId, Loop, LoopId};
 use crate::analysis::origin::{Origin, Window};
-use crate::analysis::value::{Value, ValueId};
+use crate::analysis::value::{Value, ValueId, Values};
 use crate::program::{Effect, Instruction, Register};
 
 /// Further apart than this, merged offsets could overflow a 32-bit comparison.
@@ -22,6 +23,13 @@ pub(super) struct Group {
     pub members: Vec<usize>,
     /// The bytes touched, from the first member's address; `None` if its size is only known at run time.
     pub span: Option<Range<i64>>,
+}
+
+impl Group {
+    pub fn alone(values: &Values, index: usize, access: &Access) -> Self {
+        let size = values.as_constant(access.size).filter(|size| (1..MAX_SPREAD).contains(size));
+        Self { members: vec![index], span: size.map(|size| 0..size) }
+    }
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -44,8 +52,6 @@ pub(super) struct Segment {
     /// Lines before this only load and compute, so they can run ahead of the verdict and be repeated after it.
     pub commit: usize,
     pub groups: Vec<Group>,
-    /// Registers whose value at the start is needed to repeat those lines.
-    pub saved: Vec<Register>,
 }
 
 impl Emitter<'_, '_> {
@@ -74,7 +80,8 @@ impl Emitter<'_, '_> {
     /// Only accesses with the same `guard` are merged.
     pub(super) fn add_to_groups(&self, groups: &mut Groups, index: usize, guard: Option<ValueId>) {
         let access = &self.facts.ssa.accesses[index];
-        let size = self.values.as_constant(access.size).filter(|size| (1..MAX_SPREAD).contains(size));
+        let alone = Group::alone(&self.values, index, access);
+        let size = alone.span.as_ref().map(|span| span.end);
         match self.group_for(groups, index, guard).zip(size) {
             Some(((group, distance), size)) if let Group { members, span: Some(span) } = &mut groups.list[group] => {
                 *span = span.start.min(distance)..span.end.max(distance + size);
@@ -84,7 +91,7 @@ impl Emitter<'_, '_> {
                 groups
                     .by_key
                     .extend(self.key(access, guard).filter(|_| size.is_some()).map(|key| (key, groups.list.len())));
-                groups.list.push(Group { members: vec![index], span: size.map(|size| 0..size) });
+                groups.list.push(alone);
             }
         }
     }
@@ -137,7 +144,45 @@ impl Emitter<'_, '_> {
         // predicated, so those are checked up front too.
         let is_early = groups.list.len() == 1 || groups.list.iter().all(|group| self.can_check_at(start, group));
         let commit = if is_early { start } else { commit.unwrap_or(last + 1) };
-        Segment { lines: start..last + 1, commit, groups: groups.list, saved: self.clobbered_inputs(start..commit) }
+        Segment { lines: start..last + 1, commit, groups: groups.list }
+    }
+
+    /// For a loop that only loads and computes, and is only left at its end: each block in source order, with the
+    /// checks that are not `covered`.
+    pub(super) fn plan_unbranched(&self, id: LoopId, covered: &[usize]) -> Option<Vec<(BlockId, Segment)>> {
+        let flow = &self.facts.flow;
+        let Loop { blocks, latches, .. } = &flow.loops[id];
+        let mut sorted = blocks.clone();
+        sorted.sort_unstable();
+        let (first, last) = (blocks[0], latches[0]);
+        let stays = |block: BlockId| {
+            let mut targets = flow.blocks[block].edges.iter().filter(|edge| block != last || edge.when != Some(false));
+            targets.all(|edge| flow.loop_contains(id, edge.to))
+        };
+        let is_simple = sorted.iter().copied().eq(first..=last) && (first..=last).all(stays);
+        (is_simple && flow.blocks[last].falls_through && first < last).then_some(())?;
+        let body: Vec<_> =
+            (first..=last).map(|block| Some((block, self.plan_speculation(block, covered)?))).collect::<Option<_>>()?;
+        body.iter().any(|(_, segment)| !segment.groups.is_empty()).then_some(body)
+    }
+
+    /// The block up to its branch, if all of that can run before its checks are settled.
+    fn plan_speculation(&self, block: BlockId, covered: &[usize]) -> Option<Segment> {
+        let (accesses, mut lines) = (&self.facts.ssa.accesses, self.facts.flow.blocks[block].lines.clone());
+        let last = self.function.instruction(lines.end - 1);
+        lines.end -= usize::from(last.is_some_and(|last| last.name() == "bra"));
+        let mut groups = Groups::default();
+        for (line, instruction) in self.function.instructions(lines.clone()) {
+            let moves_bounds = |&(_, register, value): &(usize, Register, ValueId)| {
+                self.is_looked_up(value, line) || self.merging.contains(&register)
+            };
+            (self.is_speculable(line, instruction) && !self.writes_at(line).iter().any(moves_bounds)).then_some(())?;
+            for index in self.checked_at(line).filter(|index| covered.binary_search(index).is_err()) {
+                self.facts.origins.of(accesses[index].address, accesses[index].space.into())?;
+                self.add_to_groups(&mut groups, index, accesses[index].guard);
+            }
+        }
+        Some(Segment { commit: lines.end, lines, groups: groups.list })
     }
 
     /// Whether the group is in a shared variable, at an address that can be worked out before line `start`.
@@ -160,7 +205,7 @@ impl Emitter<'_, '_> {
             && is_plain(start)
     }
 
-    fn clobbered_inputs(&self, lines: Range<usize>) -> Vec<Register> {
+    pub(super) fn clobbered_inputs(&self, lines: Range<usize>) -> Vec<Register> {
         let (mut inputs, mut written, mut clobbered) = (FxHashSet::default(), FxHashSet::default(), Vec::new());
         for (_, instruction) in self.function.instructions(lines) {
             instruction.for_each_read(|register| _ = written.contains(&register) || inputs.insert(register));

@@ -16,7 +16,7 @@ impl Emitter<'_, '_> {
         }
         let node = self.values[id];
         let is_behind = |&(line, _): &(usize, usize)| match self.facts.flow.block_of(line) {
-            block if block == self.block => line < self.line,
+            block if block == self.block => line < self.line && !self.postponed.contains(&line),
             block => self.facts.flow.dominates(block, self.block),
         };
         let result = match node.definition.filter(is_behind).filter(|_| node.depth > 0) {

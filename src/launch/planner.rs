@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::Shape;
 use super::runs::Runs;
 use crate::analysis::value::sign_extend;
+use crate::instrument::Pointers;
 use crate::instrument::abi::{Bounds, Leeway};
 use crate::proof::{Inputs, SHAPE_INPUTS, Summary, Verdict, Workspace, prove};
 
@@ -97,6 +98,12 @@ impl Plan {
         if self.lookups.len() > looked_up {
             self.prove(summary, values, None, workspace);
         }
+    }
+
+    /// What holds for all the pointers at these positions.
+    pub fn pointers(&self, positions: &[usize]) -> Pointers {
+        let each = positions.iter().map(|&position| Pointers::of(self.lookups[position].0, &self.bounds[position]));
+        each.min().unwrap_or(Pointers::Starts)
     }
 
     pub fn holds(&self, buffers: &impl BufferView) -> bool {

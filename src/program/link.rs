@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Program, Symbol, SymbolId, SymbolKind, Unsupported, contraction, lower};
+use super::{Program, Symbol, SymbolId, SymbolKind, Unsupported, contraction, lower, reductions};
 use crate::ptx::{FunctionText, Item, Module, Space};
 
 /// Functions that the driver links into any module that declares them.
@@ -38,7 +38,9 @@ impl<'a> Program<'a> {
             contraction::keep_fusable(&mut function);
             functions.push(function);
         }
-        Ok(Self { module: &modules[home], version, functions, symbols: linker.symbols })
+        let mut program = Self { module: &modules[home], version, functions, symbols: linker.symbols };
+        reductions::drop_unused_results(&mut program);
+        Ok(program)
     }
 }
 

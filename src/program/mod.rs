@@ -6,6 +6,7 @@ mod link;
 mod location;
 mod lower;
 mod operands;
+mod reductions;
 
 use std::borrow::Cow;
 use std::ops::Range;

@@ -1,0 +1,84 @@
+//! Emits the test of a loop's whole range, and the copy of the loop that runs when it passes.
+
+use std::collections::BTreeSet;
+
+use super::emit::Emitter;
+use super::hoist::{Hoist, Swept};
+use super::segments::Segment;
+use super::writer::{Temp, put};
+use crate::analysis::flow::{BlockId, LoopId};
+
+impl Emitter<'_, '_> {
+    pub(super) fn emit_copy(&mut self, id: LoopId, hoist: Hoist) {
+        let mut blocks = self.facts.flow.loops[id].blocks.clone();
+        let header = blocks[0];
+        self.out.label(format_args!("$cg_test{header}"));
+        self.start_block(header);
+        self.inside_copy = Some((id, hoist.covered.into_iter().collect()));
+        let mut passes = self.out.compute(1, "mov.pred", 1);
+        for assumption in hoist.assumptions {
+            let holds = self.value(assumption);
+            passes = self.out.compute(1, "and.pred", format_args!("{passes}, {holds}"));
+        }
+        for swept in &hoist.ranges {
+            passes = self.test_range(swept, passes);
+        }
+        put!(self.out, "@!{passes} bra $cg_block{header};");
+        if let Some(body) = hoist.unbranched {
+            self.is_unbranched = true;
+            self.emit_unbranched(header, &body);
+            self.is_unbranched = false;
+        } else {
+            blocks[1..].sort_unstable();
+            for (position, &block) in blocks.iter().enumerate() {
+                self.emit_block(block, blocks.get(position + 1).copied());
+            }
+        }
+        self.inside_copy = None;
+    }
+
+    fn test_range(&mut self, swept: &Swept, mut passes: Temp) -> Temp {
+        let [from, to] = swept.ends.map(|end| self.value(end));
+        let ordered = swept.ascends.map(|ascends| if ascends { [from, to] } else { [to, from] });
+        if let Some(passes) = ordered.and_then(|ordered| self.gate_sweep(swept, ordered, passes)) {
+            return passes;
+        }
+        for address in [from, to] {
+            passes =
+                self.gate_address(swept.root, address, &swept.span, swept.align, |_| passes).unwrap_or_else(|| {
+                    if swept.align > 1 {
+                        let (pointer, mask) = (self.value(swept.root), swept.align - 1);
+                        let phase = self.out.compute(64, "and.b64", format_args!("{pointer}, {mask}"));
+                        passes = self.out.compute(1, "setp.eq.and.u64", format_args!("{phase}, 0, {passes}"));
+                    }
+                    let limits = self.limits(swept.root);
+                    self.compare(address, &swept.span, limits, passes)
+                });
+        }
+        passes
+    }
+
+    /// ptxas only unrolls a loop that has no branch inside. So this one runs to its end whatever its checks say, and
+    /// the other copy starts it again if any failed.
+    fn emit_unbranched(&mut self, header: BlockId, body: &[(BlockId, Segment)]) {
+        let mut written = BTreeSet::new();
+        for (_, instruction) in body.iter().flat_map(|(_, segment)| self.function.instructions(segment.lines.clone())) {
+            instruction.for_each_written(|register| _ = written.insert(register));
+        }
+        let (saved, all_passed) = (self.save(written), self.out.compute(1, "mov.pred", 1));
+        for (block, segment) in body {
+            self.block = *block;
+            self.out.label(self.target(*block));
+            self.start_block(*block);
+            self.emit_fast_form(segment, |this, all| put!(this.out, "and.pred {all_passed}, {all_passed}, {all};"));
+            for (line, branch) in
+                self.function.instructions(segment.lines.end..self.facts.flow.blocks[*block].lines.end)
+            {
+                self.emit_plain(line, branch);
+            }
+        }
+        put!(self.out, "@{all_passed} bra {};", self.target(self.block + 1));
+        self.restore(&saved);
+        put!(self.out, "bra $cg_block{header};");
+    }
+}
