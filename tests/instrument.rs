@@ -97,15 +97,28 @@ fn generated_kernels_assemble_in_both_forms_for_each_architecture() {
 
 #[test]
 fn ptxas_fuses_the_same_products_with_checks_between() {
-    let folder = tempfile::tempdir().unwrap();
-    let ptx = compile(
-        &std::fs::read_to_string(fixture("cases/ptx/clean_rounding.cu")).unwrap(),
-        "-arch=sm_90 -Ifixtures/cases",
-    );
-    assert!(ptx.contains("mul.f32") && ptx.contains("sub.f32"), "the fusing is left to ptxas");
-    for policy in [HALTING, GOING_ON] {
-        let code = succeed(Command::new("nvdisasm").arg(rewritten(&kernels(ptx.clone())[0], policy, folder.path()).1));
-        assert!(code.contains("FFMA") && !code.contains("FMUL") && !code.contains("FADD"), "{code}");
+    let in_an_address = "__global__ void k(float *out, const float *in, const int *index, float c) {
+        float a = in[1], b = in[2], first = in[index[index[0]]];
+        float product = a * b, result = product - first, at = product - c;
+        *out = max(result, in[int(at)]);
+    }";
+    let under_a_condition = "__global__ void k(float *out, const float *in, const int *index, int n) {
+        for (int row = 0; row < n; row++) {
+            float rest = 1;
+            for (int i = 0; i < n; i++)
+                if (int at = index[row * n + i]; at >= 0) rest = in[at] * in[at + 9] - rest;
+            out[row] = rest;
+        }
+    }";
+    let after_a_store = std::fs::read_to_string(fixture("cases/ptx/clean_rounding.cu")).unwrap();
+    for source in [&after_a_store, in_an_address, under_a_condition] {
+        let (folder, ptx) = (tempfile::tempdir().unwrap(), compile(source, "-arch=sm_90 -Ifixtures/cases"));
+        assert!(ptx.contains("mul.f32") && ptx.contains("sub.f32"), "the fusing is left to ptxas");
+        for policy in [HALTING, GOING_ON] {
+            let cubin = rewritten(&kernels(ptx.clone())[0], policy, folder.path()).1;
+            let code = succeed(Command::new("nvdisasm").arg(cubin));
+            assert!(code.contains("FFMA") && !code.contains("FMUL") && !code.contains("FADD"), "{source}{code}");
+        }
     }
 }
 

@@ -70,7 +70,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
         inputs
     }
 
-    /// Slow loads go as early as they can and all else as late, which keeps a product beside the sum it is fused into.
+    /// Slow loads go as early as they can, and all else as late.
     fn plan_stages(&self, segment: &Segment) -> Vec<Stage> {
         let instructions: Vec<_> = self.function.instructions(segment.lines.start..segment.commit).collect();
         let reads = |group| Vec::from_iter(self.inputs(group).into_iter().map(|register| (register, READ)));
@@ -108,9 +108,28 @@ impl<'e, 'a> Emitter<'e, 'a> {
         stages
     }
 
+    /// Whether a branch would come between a product and a sum, which would change their rounding.
+    fn parts_a_product(&self, stages: &[Stage]) -> bool {
+        let (mut products, mut is_parted) = (FxHashMap::default(), false);
+        for (stage, Stage { lines, .. }) in stages.iter().enumerate() {
+            for instruction in lines.iter().filter_map(|&line| self.function.instruction(line)) {
+                if instruction.is_unrounded(&["add", "sub"]) {
+                    instruction.for_each_read(|read| is_parted |= products.get(&read).is_some_and(|&own| own < stage));
+                } else if instruction.is_unrounded(&["mul"]) {
+                    instruction.for_each_written(|product| _ = products.insert(product, stage));
+                }
+            }
+        }
+        is_parted
+    }
+
     pub(super) fn emit_stages(&mut self, segment: &Segment) {
+        let stages = self.plan_stages(segment);
+        if self.parts_a_product(&stages) {
+            return self.emit_fast_form(segment, |this, all_pass| this.stop_unless(all_pass, &segment.groups));
+        }
         self.postponed.extend(segment.lines.start..segment.commit);
-        for Stage { lines, groups } in self.plan_stages(segment) {
+        for Stage { lines, groups } in stages {
             self.emit_lines(segment, lines, |this, line, instruction| {
                 this.postponed.remove(&line);
                 this.emit_plain(line, instruction);

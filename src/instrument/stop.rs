@@ -44,14 +44,17 @@ impl Emitter<'_, '_> {
         groups.iter().all(|group| self.conclusive_origin(&self.facts.ssa.accesses[group.members[0]]).is_some())
     }
 
-    /// Unless all the checks pass, records the first bad access of the first group that has one, and exits.
-    ///
-    /// Each such branch has a dead end of its own. ptxas then moves it out of the way, and keeps no register for it.
-    /// With a dead end that several branches share, it would no longer bring the warp together after the code around it.
     pub(super) fn check_or_stop(&mut self, groups: &[Group]) {
         let mut all_pass = None;
         groups.iter().for_each(|group| _ = self.add_check(&mut all_pass, group, self.leader(group).1));
-        let Some(all_pass) = all_pass else { return };
+        all_pass.inspect(|&all_pass| self.stop_unless(all_pass, groups));
+    }
+
+    /// Unless `all_pass`, records the first bad access of the first group that has one, and exits.
+    ///
+    /// Each such branch has a dead end of its own. ptxas then moves it out of the way, and keeps no register for it.
+    /// With a dead end that several branches share, it would no longer bring the warp together after the code around it.
+    pub(super) fn stop_unless(&mut self, all_pass: Temp, groups: &[Group]) {
         let (accesses, forms, stop) = (&self.facts.ssa.accesses, &self.facts.forms, self.out.new_label("stop"));
         put!(self.out, "@!{all_pass} bra {stop};");
         self.out.is_cold = true;

@@ -15,10 +15,13 @@ struct Product {
     is_fusable: bool,
 }
 
-fn is_unrounded(instruction: &Instruction, names: &[&str]) -> bool {
-    names.contains(&instruction.name())
-        && instruction.modifiers().next_back().is_some_and(|kind| kind.contains('f'))
-        && !instruction.modifiers().any(|modifier| matches!(modifier, "rn" | "rz" | "rm" | "rp"))
+impl Instruction<'_> {
+    /// Whether it is one of these floating-point operations, in the form that ptxas may fuse.
+    pub fn is_unrounded(&self, names: &[&str]) -> bool {
+        names.contains(&self.name())
+            && self.modifiers().next_back().is_some_and(|kind| kind.contains('f'))
+            && !self.modifiers().any(|modifier| matches!(modifier, "rn" | "rz" | "rm" | "rp"))
+    }
 }
 
 pub(super) fn keep_fusable(function: &mut Function) {
@@ -67,14 +70,14 @@ fn separable_products(function: &Function) -> Vec<(Register, Product)> {
         instruction.for_each_read(|register| {
             is_seen[register] = true;
             let Some(product) = products.get_mut(&register) else { return };
-            product.is_fusable &= product.line >= block_start && is_unrounded(instruction, &["add", "sub"]);
+            product.is_fusable &= product.line >= block_start && instruction.is_unrounded(&["add", "sub"]);
             product.users.push(line);
             is_separable[register] |= last_impure > product.line;
         });
         instruction.for_each_written(|register| {
             if std::mem::replace(&mut is_seen[register], true) {
                 products.remove(&register);
-            } else if instruction.guard.is_none() && is_unrounded(instruction, &["mul"]) {
+            } else if instruction.guard.is_none() && instruction.is_unrounded(&["mul"]) {
                 products.insert(register, Product { line, users: Vec::new(), is_fusable: true });
             }
         });
