@@ -10,7 +10,8 @@ use rustc_hash::FxHashMap;
 
 use super::context::Context;
 use super::device::Lane;
-use super::ffi::Handle;
+use super::ffi::{Handle, RawArguments};
+use super::history::Words;
 use super::modules::{Named, Source};
 use super::session::Session;
 use super::variants::{Variant, Variants};
@@ -18,12 +19,16 @@ use super::{driver, reporter};
 use crate::analysis::SiteSet;
 use crate::instrument::{Policy, Rewritten};
 use crate::kernel::{Kernel, WhyWatched};
-use crate::launch::{KernelLimits, Plan, Planner, Shape};
+use crate::launch::{Arguments, KernelLimits, Plan, Planner, Shape};
 use crate::proof::Workspace;
 use crate::source::demangle;
 use crate::tally::Counter;
 
 const PTX_VERSION_ATTRIBUTE: u32 = 5;
+/// How much of a watched kernel's arguments is searched for pointers.
+const MAX_WORDS_READ: usize = 64;
+/// Addresses that the driver hands out.
+const PLAUSIBLE_POINTERS: std::ops::Range<u64> = 1 << 32..1 << 48;
 
 pub struct Loaded {
     /// Mangled.
@@ -40,11 +45,12 @@ pub struct Loaded {
     announced: AtomicU8,
 }
 
-/// Each parameter's start and last their end, and each one's size.
-#[derive(Default)]
-pub struct Layout {
-    pub offsets: Vec<u64>,
-    pub sizes: Vec<usize>,
+/// What it takes to search a watched kernel's arguments for pointers.
+struct Layout {
+    /// Each parameter's start, and last their end.
+    offsets: Vec<u64>,
+    /// Each word's parameter and its offset in that, and whether it is all of it.
+    words: Vec<(u16, u16, bool)>,
 }
 
 impl Loaded {
@@ -108,13 +114,31 @@ impl Loaded {
     }
 
     /// From the driver, so it is also known with no PTX. Empty before CUDA 12.4.
-    pub fn layout(&self) -> &Layout {
-        self.layout.get_or_init(|| {
-            let parameters: Vec<_> = (0..).map_while(|index| driver::parameter(self.function, index).ok()).collect();
-            let end = parameters.last().map_or(0, |(offset, size)| offset + size);
-            let offsets = parameters.iter().map(|parameter| parameter.0).chain([end]).collect();
-            Layout { offsets, sizes: parameters.iter().map(|parameter| parameter.1 as usize).collect() }
-        })
+    #[cold]
+    fn ask_layout(&self) -> Layout {
+        let parameters: Vec<_> = (0..).map_while(|index| driver::parameter(self.function, index).ok()).collect();
+        let end = parameters.last().map_or(0, |(offset, size)| offset + size);
+        let words = (0..)
+            .zip(&parameters)
+            .flat_map(|(index, &(_, size))| (0..size / 8).map(move |word| (index, 8 * word as u16, size == 8)));
+        Layout {
+            offsets: parameters.iter().map(|parameter| parameter.0).chain([end]).collect(),
+            words: words.take(MAX_WORDS_READ).collect(),
+        }
+    }
+
+    /// The words among the arguments that are null or may be pointers.
+    pub fn argument_words(&self, raw: RawArguments) -> Words {
+        let layout = self.layout.get_or_init(|| self.ask_layout());
+        let Some(arguments) = raw.laid_out(&layout.offsets) else { return Words::new() };
+        // With no branch: which words are kept differs from one launch to the next, and would be mispredicted.
+        let (mut kept, mut count) = ([(0, 0); MAX_WORDS_READ], 0);
+        for &(index, offset, is_whole) in &layout.words {
+            let word = arguments.read(index.into(), offset.into(), 8);
+            kept[count] = (index, word);
+            count += usize::from(PLAUSIBLE_POINTERS.contains(&word) | ((word == 0) & is_whole));
+        }
+        Words::from_slice(&kept[..count])
     }
 
     fn is_news(&self, tier: Counter) -> bool {

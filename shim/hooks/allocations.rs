@@ -111,7 +111,7 @@ pub fn adopted(session: &Session, call: &Call, status: Status, kind: Kind, start
 
 pub fn hide_red_zone(session: &Session, status: Status, address: u64, size: Ptr<u64>) -> Status {
     on_success(status, size, |reported| {
-        let memory = session.buffers.read();
+        let memory = session.buffers.read_without_blocks();
         let padded = memory.find_held(address).filter(|entry| entry.buffer.size + entry.buffer.red_zone == reported);
         padded.inspect(|entry| size.set(entry.buffer.size));
     })
@@ -126,7 +126,7 @@ pub fn described(
 ) -> Status {
     let is_quarantined = session
         .buffers
-        .read()
+        .read_without_blocks()
         .find_held(address)
         .is_some_and(|entry| entry.freed.is_some() && matches!(entry.buffer.kind, Kind::Device | Kind::Managed));
     let status = real(if is_quarantined { NOWHERE } else { address });

@@ -20,11 +20,6 @@ use crate::shim::zones::Look;
 use crate::shim::{driver, stacks};
 use crate::tally::Counter;
 
-/// How much of a watched kernel's arguments is searched for pointers.
-const MAX_WORDS_READ: usize = 64;
-/// Addresses that the driver hands out.
-const PLAUSIBLE_POINTERS: std::ops::Range<u64> = 1 << 32..1 << 48;
-
 #[derive(Clone, Copy)]
 pub struct Request {
     pub function: Handle,
@@ -229,7 +224,7 @@ impl Dispatch<'_> {
         let Self { session, context, request, .. } = *self;
         let lane =
             (*why != WhyWatched::Filtered).then(|| scratch.lane(session, context, request.stream).ok()).flatten();
-        let words = argument_words(&memo.loaded, request.arguments);
+        let words = memo.loaded.argument_words(request.arguments);
         let record = Record { lane, is_watched: true, ..memo.record(self.number, request.shape, words) };
         let mut look = Look::default();
         if let Some(lane) = lane {
@@ -274,21 +269,4 @@ impl Dispatch<'_> {
         let launch = Launch { kernel: &loaded.name, number: self.number, shape: *shape, stack: &stack, node: None };
         session.error((&loaded.name, stack), |narrator| narrator.invalid_launch(&launch, violation));
     }
-}
-
-/// The words among a kernel's arguments that are null or may be pointers.
-fn argument_words(loaded: &Loaded, raw: RawArguments) -> Words {
-    let layout = loaded.layout();
-    let Some(arguments) = raw.laid_out(&layout.offsets) else { return Words::new() };
-    let places = layout
-        .sizes
-        .iter()
-        .enumerate()
-        .flat_map(|(index, &size)| (0..size as u32 / 8).map(move |word| (index, 8 * word)));
-    let words = places.take(MAX_WORDS_READ).map(|(index, offset)| (index as u16, arguments.read(index, offset, 8)));
-    words
-        .filter(|&(index, word)| {
-            PLAUSIBLE_POINTERS.contains(&word) || (word == 0 && layout.sizes[usize::from(index)] == 8)
-        })
-        .collect()
 }
