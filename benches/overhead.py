@@ -13,20 +13,16 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SANITIZER = "compute-sanitizer"
-ROUNDS = 3
 
 # For each benchmark, its microseconds and the checksum of its result.
 Results = dict[str, tuple[float, str]]
 
 
-class Failed(Exception):
-    pass
-
-
 def run(command: list[str], env: dict[str, str] | None = None) -> str:
     result = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
-    if result.returncode:
-        raise Failed(f"{result.stdout}{result.stderr}\n{' '.join(command)} exited with {result.returncode}")
+    # PyTorch's CUDA graphs fail under compute-sanitizer, and what it has timed by then still counts.
+    if result.returncode and command[0] != SANITIZER:
+        sys.exit(f"{result.stdout}{result.stderr}\n{' '.join(command)} exited with {result.returncode}")
     return result.stdout
 
 
@@ -35,42 +31,39 @@ def measure(command: list[str]) -> Results:
     return {name: (float(time), checksum) for name, time, checksum in rows}
 
 
-def best_of_rounds(commands: dict[str, list[str]], rounds: int = ROUNDS) -> dict[str, Results]:
+def best_of_rounds(commands: dict[str, list[str]], rounds: int) -> dict[str, Results]:
     """Rounds alternate between the tools, since the cost of a launch differs from one process to the next."""
     best = {tool: measure(command) for tool, command in commands.items() if tool != SANITIZER}
     for _ in range(rounds - 1):
         for tool in best:
             best[tool] = {name: min(result, best[tool][name]) for name, result in measure(commands[tool]).items()}
-    try:
-        return best | {tool: measure(command) for tool, command in commands.items() if tool == SANITIZER}
-    except Failed as failure:
-        print(f"\nleft out: {str(failure).splitlines()[-1]}")
-        return best
+    return best | {tool: measure(command) for tool, command in commands.items() if tool == SANITIZER}
 
 
 def table(title: str, results: dict[str, Results], cell: Callable[[float, float], str]) -> None:
     native, *others = results.values()
     print(f"\n| {title} | native (µs) | {' | '.join(list(results)[1:])} |\n|---|{'---:|' * len(results)}")
     for name, (base, _) in native.items():
-        print(f"| {name} | {base:.2f} | {' | '.join(cell(other[name][0], base) for other in others)} |")
+        cells = (cell(other[name][0], base) if name in other else "failed" for other in others)
+        print(f"| {name} | {base:.2f} | {' | '.join(cells)} |")
 
 
-def ratios(title: str, commands: dict[str, list[str]], has_mean: bool = True, rounds: int = ROUNDS) -> bool:
+def ratios(title: str, commands: dict[str, list[str]], rounds: int, has_mean: bool = True) -> bool:
     """Prints the table, and says whether every result equals the native one."""
     results = best_of_rounds(commands, rounds)
     table(title, results, lambda own, base: f"{own / base:.2f}x")
     native, *others = results.values()
-    means = [statistics.geometric_mean(other[name][0] / native[name][0] for name in native) for other in others]
     if has_mean:
+        means = [statistics.geometric_mean(other[name][0] / native[name][0] for name in native) for other in others]
         print(f"| **geometric mean** | | {' | '.join(f'**{mean:.2f}x**' for mean in means)} |")
-    wrong = [(tool, name) for tool, own in results.items() for name in native if own[name][1] != native[name][1]]
+    wrong = [(tool, name) for tool, own in results.items() for name in own if own[name][1] != native[name][1]]
     print(f"\nresults that differ from native: {wrong or 'none'}")
     return not wrong
 
 
-def host(tools: dict[str, list[str]], program: str) -> None:
+def host(tools: dict[str, list[str]], program: str, rounds: int) -> None:
     results = best_of_rounds(
-        {name: [*tool, program, "400" if name == SANITIZER else "20000"] for name, tool in tools.items()}
+        {name: [*tool, program, "400" if name == SANITIZER else "20000"] for name, tool in tools.items()}, rounds
     )
     table("one call", results, lambda own, base: f"{own - base:+.2f} µs ({own / base:.2f}x)")
 
@@ -97,6 +90,7 @@ def main() -> int:
     parser.add_argument("cuguard", help="the path of the cuguard command")
     parser.add_argument("--only", nargs="+", choices=sizes + others, default=sizes + others)
     parser.add_argument("--no-sanitizer", action="store_true", help=f"leave out {SANITIZER}, which is slow")
+    parser.add_argument("--rounds", type=int, default=3, help="the best of this many is printed")
     args = parser.parse_args()
     plain = {"native": [], "cuguard": [args.cuguard, "run", "--"]}
     sanitizer = {} if args.no_sanitizer else {SANITIZER: [SANITIZER, "--report-api-errors", "no"]}
@@ -108,20 +102,22 @@ def main() -> int:
             source = str(HERE / f"{Path(program).name}.cu")
             run(["nvcc", "-O2", "-std=c++17", "-arch=native", "-lineinfo", source, "-o", program])
         for size in (size for size in sizes if size in args.only):
-            are_equal.append(ratios(f"{size} inputs", {name: [*tool, kernels, size] for name, tool in tools.items()}))
+            commands = {name: [*tool, kernels, size] for name, tool in tools.items()}
+            are_equal.append(ratios(f"{size} inputs", commands, args.rounds))
         if "host" in args.only:
             # A time limit has every launch marked, as those of kernels with no PTX always are.
-            host({**tools, "cuguard, marked": [args.cuguard, "run", "--watchdog", "1h", "--"]}, calls)
+            host({**tools, "cuguard, marked": [args.cuguard, "run", "--watchdog", "1h", "--"]}, calls, args.rounds)
         if "start-up" in args.only:
             start_up(plain, calls, Path(folder))
     if "triton" in args.only:
         script = [sys.executable, str(HERE / "triton_kernels.py")]
-        are_equal.append(ratios("Triton", {name: [*tool, *script] for name, tool in {**plain, **sanitizer}.items()}))
+        commands = {name: [*tool, *script] for name, tool in {**plain, **sanitizer}.items()}
+        are_equal.append(ratios("Triton", commands, args.rounds))
     if "training" in args.only:
         script = [sys.executable, str(HERE / "training.py")]
         commands = {name: [*tool, *script] for name, tool in plain.items()}
         commands |= {name: [*tool, *script, "--rounds", "1"] for name, tool in sanitizer.items()}
-        are_equal.append(ratios("training", commands, has_mean=False, rounds=2))
+        are_equal.append(ratios("training", commands, args.rounds, has_mean=False))
     return not all(are_equal)
 
 

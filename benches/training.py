@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20, help="the best of this many is printed")
     rounds, most_memory = parser.parse_args().rounds, 0
-    for model, mode in itertools.product(MODELS, ["eager", "default", "reduce-overhead"]):
+    for mode, model in itertools.product(["eager", "default", "reduce-overhead"], MODELS):
         train = trainer(model, mode)
         loss, _ = train(1)
         if not most_memory:
