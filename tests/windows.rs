@@ -103,8 +103,8 @@ fn a_driver_in_two_libraries_is_seen_through_either() {
 #[ignore = "needs Wine"]
 fn doctor_and_a_timeout_report_give_the_tdr_settings_and_the_driver_model() {
     let key = r"HKLM\System\CurrentControlSet\Control\GraphicsDrivers";
-    let registry = |words: &[&str]| outcome(Command::new("wine").arg("reg").args(words)).stdout;
-    let doctor = |variable| outcome(over_fake_driver(&mut cuguard()).env(variable, "1").arg("doctor")).stdout;
+    let registry = |words: &[&str]| succeed(Command::new("wine").arg("reg").args(words));
+    let doctor = |variable| succeed(over_fake_driver(&mut cuguard()).env(variable, "1").arg("doctor"));
     registry(&["add", key, "/v", "TdrDelay", "/t", "REG_DWORD", "/d", "7", "/f"]);
     let before = registry(&["query", key]);
     let (timeout, wddm, tcc) = (run("FAKE_OLD_CARD=1 ./linked timeout"), doctor("FAKE_OLD_CARD"), doctor("FAKE_TCC"));

@@ -1,19 +1,14 @@
-//! Emits the fast form of a segment, and what follows if a check fails.
+//! Emits the comparisons that say whether accesses are aligned and inside their bounds.
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
-
-use super::abi::TABLE_HEADER_BYTES;
 use super::bounds::Limits;
 use super::emit::Emitter;
-use super::exact::Ask;
-use super::segments::{Group, Segment};
-use super::stages::is_slow_load;
+use super::segments::Group;
 use super::writer::{Temp, put};
 use crate::analysis::access::Access;
 use crate::analysis::value::{Op, Value};
-use crate::program::{Instruction, Operand, Register};
+use crate::program::{Instruction, Operand};
 
 /// An operand's offset has 32 bits.
 fn shifted(span: &Range<i64>, offset: i64) -> Range<i64> {
@@ -80,7 +75,7 @@ impl Emitter<'_, '_> {
         (self.out.compute(bits, format_args!("mov.b{bits}"), base), *offset)
     }
 
-    fn address(&mut self, access: &Access, instruction: &Instruction) -> Temp {
+    pub(super) fn address(&mut self, access: &Access, instruction: &Instruction) -> Temp {
         let bits = self.values[access.address].bits;
         match self.base(access, instruction) {
             (base, 0) => base,
@@ -165,117 +160,5 @@ impl Emitter<'_, '_> {
         *all_pass =
             Some(all_pass.map_or(is_fine, |all| self.out.compute(1, "and.pred", format_args!("{all}, {is_fine}"))));
         passes
-    }
-
-    pub(super) fn emit_segment(&mut self, segment: &Segment) {
-        if self.are_conclusive(&segment.groups) {
-            self.emit_stages(segment);
-        } else {
-            let saved = self.save(self.clobbered_inputs(segment.lines.start..segment.commit));
-            let (repeat, joined) = (self.out.new_label("exact"), self.out.new_label("joined"));
-            self.emit_fast_form(segment, |this, all_pass| put!(this.out, "@!{all_pass} bra {repeat};"));
-            self.out.label(&joined);
-            self.out.is_cold = true;
-            self.out.label(repeat);
-            self.begin_queries();
-            self.restore(&saved);
-            self.emit_lines(segment, segment.lines.clone(), |this, line, instruction| {
-                this.emit_exact(line, instruction, Ask::Always)
-            });
-            put!(self.out, "bra {joined};");
-            self.out.is_cold = false;
-        }
-        // This may look a pointer up, which must wait until it is known to be right.
-        self.follow_writes(segment.lines.end - 1);
-    }
-
-    pub(super) fn save(&mut self, registers: impl IntoIterator<Item = Register>) -> Vec<(Register, Temp)> {
-        let save = |register: Register| {
-            let copy = self.out.temp(self.function.registers[register].declaration.bits());
-            put!(self.out, "mov.{} {copy}, {};", copy.kind(), self.name(register));
-            (register, copy)
-        };
-        registers.into_iter().map(save).collect()
-    }
-
-    pub(super) fn restore(&mut self, saved: &[(Register, Temp)]) {
-        saved
-            .iter()
-            .for_each(|&(register, copy)| put!(self.out, "mov.{} {}, {copy};", copy.kind(), self.name(register)));
-    }
-
-    /// Some of the segment's lines.
-    pub(super) fn emit_lines(
-        &mut self,
-        segment: &Segment,
-        lines: impl IntoIterator<Item = usize>,
-        mut emit: impl FnMut(&mut Self, usize, &Instruction),
-    ) {
-        for line in lines {
-            let Some(instruction) = self.function.instruction(line) else { continue };
-            self.move_to(line);
-            emit(self, line, instruction);
-            self.note_writes(line);
-            if line + 1 < segment.lines.end {
-                self.follow_writes(line);
-            }
-        }
-    }
-
-    /// `settle` is given the verdict on all the checks, before anything that depends on it.
-    pub(super) fn emit_fast_form(&mut self, segment: &Segment, settle: impl FnOnce(&mut Self, Temp)) {
-        let accesses = &self.facts.ssa.accesses;
-        let (mut groups, mut verdicts, mut all_pass) = (segment.groups.iter().peekable(), FxHashMap::default(), None);
-        let mut settle = Some(settle);
-        self.emit_lines(segment, segment.lines.clone(), |this, line, instruction| {
-            while let Some(group) =
-                groups.next_if(|group| accesses[group.members[0]].line == line || line == segment.commit)
-            {
-                let passes = this.add_check(&mut all_pass, group, instruction);
-                verdicts.extend(group.members.iter().map(|&member| (accesses[member].line, passes)));
-            }
-            if let Some((settle, all_pass)) = settle.take_if(|_| line >= segment.commit).zip(all_pass) {
-                settle(this, all_pass);
-            }
-            match verdicts.get(&line).filter(|_| settle.is_some()) {
-                Some(&passes) if this.is_unbranched && instruction.guard.is_none() && is_slow_load(instruction) => {
-                    this.emit_diverted_load(instruction, passes)
-                }
-                Some(&passes) => this.emit_predicated_load(instruction, passes),
-                None => this.emit_plain(line, instruction),
-            }
-        });
-        if let Some((settle, all_pass)) = settle.zip(all_pass) {
-            self.move_to(segment.lines.end);
-            settle(self, all_pass);
-        }
-    }
-
-    /// Unless the check `passes`, reads the table's header instead. ptxas can predicate that, but not a predicated load.
-    fn emit_diverted_load(&mut self, instruction: &Instruction, passes: Temp) {
-        let access = &self.facts.ssa.accesses[self.accesses_at(self.line).start];
-        let (own, handle) = (self.address(access, instruction), self.context().1);
-        let table = self.out.compute(64, "and.b64", format_args!("{handle}, -{TABLE_HEADER_BYTES}"));
-        let address = format!("[{}]", self.out.compute(64, "selp.b64", format_args!("{own}, {table}, {passes}")));
-        let mut diverted = instruction.clone();
-        diverted.operands[access.operand] = Operand::Text(&address);
-        self.print(&diverted, "", &[]);
-    }
-
-    fn emit_predicated_load(&mut self, instruction: &Instruction, mut passes: Temp) {
-        let mut keeps_old_value = false;
-        instruction.for_each_read(|read| instruction.for_each_written(|written| keeps_old_value |= read == written));
-        if let Some((guard, wanted)) = instruction.guard {
-            let runs = self.out.compute(1, if wanted { "mov.pred" } else { "not.pred" }, self.name(guard));
-            passes = self.out.compute(1, "and.pred", format_args!("{passes}, {runs}"));
-        }
-        // Proofs of later accesses rely on a narrow load's range, and ptxas would keep a stale value alive.
-        if !keeps_old_value {
-            self.clear_results(instruction, "");
-        }
-        self.print(instruction, &format!("@{passes} "), &[]);
-        if keeps_old_value && instruction.guard.is_none() {
-            self.clear_results(instruction, &format!("@!{passes} "));
-        }
     }
 }

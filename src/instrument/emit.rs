@@ -76,7 +76,6 @@ pub(super) struct Emitter<'e, 'a> {
     pub postponed: FxHashSet<usize>,
     /// The lines of the main path since the block's start, or its latest branch to a dead end.
     pub recent: Vec<usize>,
-    pub is_unbranched: bool,
     phis: Vec<Vec<usize>>,
     accesses: ByLine,
     writes: ByLine,
@@ -125,7 +124,6 @@ impl<'e, 'a> Emitter<'e, 'a> {
             slow_calls: 0,
             postponed: FxHashSet::default(),
             recent: Vec::new(),
-            is_unbranched: false,
             phis,
             accesses: ByLine::new(line_count, facts.ssa.accesses.iter().map(|access| access.line)),
             writes: ByLine::new(line_count, facts.ssa.writes.iter().map(|write| write.0)),

@@ -1,9 +1,8 @@
 //! Rewrites a kernel with checks on the given sites.
 //!
-//! A check never branches on its own. Loads are predicated, and one branch ends a run of them; if any check of the
-//! run failed, the thread is stopped, or, where that may be no bug, an exact copy repeats the run and asks the slow path
-//! about each access. Innermost loops get a second copy
-//! without the checks that one test of their whole range makes needless.
+//! Checks share their branches. Where a failed one can only be a bug, the thread is stopped. Otherwise an exact copy
+//! repeats the run of loads, and asks the slow path about each access. Innermost loops get a second copy without the
+//! checks that one test of their whole range makes needless.
 
 pub mod abi;
 mod bounds;
@@ -12,8 +11,10 @@ mod copies;
 mod emit;
 mod exact;
 mod gates;
+mod hints;
 mod hoist;
 mod print;
+mod runs;
 mod segments;
 mod stages;
 mod stop;

@@ -147,8 +147,8 @@ impl Emitter<'_, '_> {
         Segment { lines: start..last + 1, commit, groups: groups.list }
     }
 
-    /// For a loop that only loads and computes, and is only left at its end: each block in source order, with the
-    /// checks that are not `covered`.
+    /// For a loop with branches inside that only loads and computes, and is only left at its end: each block in source
+    /// order, with the checks that are not `covered`. A loop of one block is faster with a branch for its checks.
     pub(super) fn plan_unbranched(&self, id: LoopId, covered: &[usize]) -> Option<Vec<(BlockId, Segment)>> {
         let flow = &self.facts.flow;
         let Loop { blocks, latches, .. } = &flow.loops[id];

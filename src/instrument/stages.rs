@@ -126,7 +126,9 @@ impl<'e, 'a> Emitter<'e, 'a> {
     pub(super) fn emit_stages(&mut self, segment: &Segment) {
         let stages = self.plan_stages(segment);
         if self.parts_a_product(&stages) {
-            return self.emit_fast_form(segment, |this, all_pass| this.stop_unless(all_pass, &segment.groups));
+            return self.emit_fast_form(segment, Self::emit_predicated_load, |this, all_pass| {
+                this.stop_unless(all_pass, &segment.groups)
+            });
         }
         self.postponed.extend(segment.lines.start..segment.commit);
         for Stage { lines, groups } in stages {

@@ -2,22 +2,14 @@
 
 use std::mem::offset_of;
 
-use rustc_hash::FxHashSet;
-
 use super::Pointers;
-use super::abi::{Fault, QUERY, Query};
+use super::abi::{Fault, QUERY};
 use super::emit::Emitter;
-use super::gates::Element;
 use super::segments::Group;
-use super::stages::is_slow_load;
 use super::writer::{Temp, put};
 use crate::analysis::access::Access;
 use crate::analysis::origin::Origin;
-use crate::analysis::value::{Value, ValueId};
-use crate::program::{Effect, Instruction, Operand, Register};
-
-/// More loads than this are rarely in flight, and each that is held takes a register.
-const MAX_PENDING: usize = 8;
+use crate::analysis::value::Value;
 
 impl Emitter<'_, '_> {
     /// The access's origin, if a failed check of it always ends in a report that stops the program.
@@ -92,82 +84,5 @@ impl Emitter<'_, '_> {
         put!(self.out, "call __cuguard_stop, ({query}); exit;");
         self.out.is_cold = false;
         self.move_to(self.line);
-    }
-
-    /// False, which ptxas cannot know.
-    fn never(&mut self) -> Temp {
-        let table = self.context().1;
-        self.out.compute(1, "setp.eq.u64", format_args!("{table}, 0"))
-    }
-
-    /// Where it can, from the index: that holds one register until the branch, and the address would hold two.
-    fn address_again(&mut self, root: ValueId, access: &Access) -> Temp {
-        let Some(Element { index, signed, scale, offset }) = self.as_element(root, access) else {
-            return self.value(access.address);
-        };
-        let (index, never, root) = (self.value(index), self.never(), self.value(root));
-        let hidden = self.out.compute(32, "selp.b32", format_args!("0, {index}, {never}"));
-        let opcode = if signed { "mul.wide.s32" } else { "mul.wide.u32" };
-        let distance = self.out.compute(64, opcode, format_args!("{hidden}, {scale}"));
-        let element = self.out.compute(64, "add.s64", format_args!("{root}, {distance}"));
-        self.out.compute(64, "add.s64", format_args!("{element}, {offset}"))
-    }
-
-    /// The results of the latest slow loads that neither the checks nor anything before them has to wait for.
-    fn pending_loads(&self, groups: &[Group]) -> Vec<Register> {
-        let mut awaited: FxHashSet<_> = groups.iter().flat_map(|group| self.inputs(group)).collect();
-        let mut pending = Vec::new();
-        for instruction in self.recent.iter().rev().filter_map(|&line| self.function.instruction(line)) {
-            let mut is_awaited = instruction.effect != Effect::Pure;
-            instruction.for_each_written(|register| {
-                let is_needed = awaited.remove(&register);
-                pending.extend((is_slow_load(instruction) && !is_needed).then_some(register));
-                is_awaited |= is_needed;
-            });
-            instruction.for_each_read(|register| _ = is_awaited && awaited.insert(register));
-        }
-        pending.truncate(MAX_PENDING);
-        pending
-    }
-
-    /// ptxas moves a load that only one side of a branch uses to that side, where it would start late.
-    fn use_pending_loads(&mut self, groups: &[Group]) {
-        let mut all = None;
-        for register in self.pending_loads(groups) {
-            let (name, declared) = (self.name(register), &self.function.registers[register].declaration);
-            let word = match declared.bits() {
-                _ if declared.is_vector => continue,
-                bits @ (16 | 32 | 64) => self.out.compute(bits, format_args!("mov.b{bits}"), name),
-                _ => continue,
-            };
-            let wide = self.out.compute(64, format_args!("cvt.u64.u{}", word.bits()), word);
-            all = Some(all.map_or(wide, |all| self.out.compute(64, "xor.b64", format_args!("{all}, {wide}"))));
-        }
-        all.inspect(|&all| self.ask(offset_of!(Query, found), all));
-        self.recent.clear();
-    }
-
-    /// Writes the branch, if it ends a function with loops and dead ends.
-    ///
-    /// ptxas brings a warp together at just one of a loop's exits: the one followed by the most work, which may be a dead
-    /// end. A warp barrier counts for more than any, even if it never runs. Early returns go round it.
-    pub(super) fn emit_return(&mut self, branch: &Instruction) -> bool {
-        let flow = &self.facts.flow;
-        let is_bare_return = |block: usize| {
-            let first = self.function.instructions(flow.blocks[block].lines.clone()).next();
-            first.is_some_and(|(_, first)| first.name() == "ret" && first.guard.is_none())
-        };
-        match (branch.name(), branch.guard, &branch.operands[..]) {
-            _ if !self.unit.policy.halts || flow.loops.is_empty() => return false,
-            ("bra", Some(_), &[Operand::Label(label)]) if is_bare_return(flow.label_blocks[label]) => {
-                put!(self.out, "{}ret;", self.guard(branch));
-            }
-            ("ret", None, _) => {
-                let never = self.never();
-                put!(self.out, "@!{never} ret; bar.warp.sync -1; ret;");
-            }
-            _ => return false,
-        }
-        true
     }
 }
