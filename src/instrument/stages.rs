@@ -1,6 +1,7 @@
 //! Reorders a segment whose checks all stop the thread, so that it takes one branch for each level of indirection.
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::emit::Emitter;
 use super::segments::{Group, Segment};
@@ -40,8 +41,8 @@ impl Order {
     }
 }
 
-fn uses(instruction: &Instruction) -> Vec<(Register, usize)> {
-    let mut uses = Vec::new();
+fn uses(instruction: &Instruction) -> SmallVec<[(Register, usize); 8]> {
+    let mut uses = SmallVec::new();
     instruction.for_each_read(|register| uses.push((register, READ)));
     instruction.for_each_written(|register| uses.push((register, WRITE)));
     uses

@@ -4,6 +4,7 @@ use std::mem::offset_of;
 
 use super::Pointers;
 use super::abi::{Fault, QUERY};
+use super::bounds::Limits;
 use super::emit::Emitter;
 use super::segments::Group;
 use super::writer::{Temp, put};
@@ -53,29 +54,23 @@ impl Emitter<'_, '_> {
         self.out.label(stop);
         self.move_to(self.line);
         // Going backwards, each bad access overwrites the query. The last one must be bad if no other is.
-        let mut is_last = true;
+        let last = groups.last().and_then(|group| group.members.last());
         for group in groups.iter().rev() {
             let first = &accesses[group.members[0]];
             let root = self.conclusive_origin(first).expect("only conclusive checks stop").root;
             let (address, limits) = (self.address_again(root, first), self.limits(root));
-            let mut is_any_bad = self.out.compute(1, "mov.pred", 0);
-            for &member in group.members.iter().rev() {
-                let access = &accesses[member];
-                let offset = forms[access.address].constant - forms[first.address].constant;
-                let is_bad = if std::mem::take(&mut is_last) {
-                    self.out.compute(1, "mov.pred", 1)
-                } else {
-                    let span = Group::alone(&self.values, member, access).span;
-                    let passes = self.is_inside(access, (address, offset), span.as_ref(), limits);
-                    let fails = self.out.compute(1, "not.pred", passes);
-                    let runs = access.guard.map(|guard| self.value(guard));
-                    runs.map_or(fails, |runs| self.out.compute(1, "and.pred", format_args!("{fails}, {runs}")))
-                };
-                self.ask_site(Some(is_bad), member, offset);
-                is_any_bad = self.out.compute(1, "or.pred", format_args!("{is_any_bad}, {is_bad}"));
+            let mut is_any_bad = None;
+            for member in group.members.iter().rev() {
+                let offset = forms[accesses[*member].address].constant - forms[first.address].constant;
+                let is_bad = (Some(member) != last).then(|| self.is_bad(*member, (address, offset), limits));
+                self.ask_site(is_bad, *member, offset);
+                if let Some(is_bad) = is_bad.filter(|_| group.members.last() != last) {
+                    let or = |any| self.out.compute(1, "or.pred", format_args!("{any}, {is_bad}"));
+                    is_any_bad = Some(is_any_bad.map_or(is_bad, or));
+                }
             }
-            self.ask_limits(Some(is_any_bad), limits, address.bits());
-            self.ask_if(Some(is_any_bad), offset_of!(Fault, address), address);
+            self.ask_limits(is_any_bad, limits, address.bits());
+            self.ask_if(is_any_bad, offset_of!(Fault, address), address);
         }
         self.use_pending_loads(groups);
         let (launch, _) = self.context();
@@ -84,5 +79,14 @@ impl Emitter<'_, '_> {
         put!(self.out, "call __cuguard_stop, ({query}); exit;");
         self.out.is_cold = false;
         self.move_to(self.line);
+    }
+
+    /// Whether the access runs, and is misaligned or outside the limits.
+    fn is_bad(&mut self, index: usize, address: (Temp, i64), limits: Limits) -> Temp {
+        let access = &self.facts.ssa.accesses[index];
+        let passes = self.is_inside(access, address, Group::alone(&self.values, index, access).span.as_ref(), limits);
+        let fails = self.out.compute(1, "not.pred", passes);
+        let runs = access.guard.map(|guard| self.value(guard));
+        runs.map_or(fails, |runs| self.out.compute(1, "and.pred", format_args!("{fails}, {runs}")))
     }
 }
