@@ -94,8 +94,8 @@ impl Emitter<'_, '_> {
     }
 
     /// Whether every access of the group is aligned and inside its bounds.
-    pub(super) fn fast_check(&mut self, group: &Group, instruction: &Instruction) -> Temp {
-        let access = &self.facts.ssa.accesses[group.members[0]];
+    pub(super) fn fast_check(&mut self, group: &Group) -> Temp {
+        let (access, instruction) = self.leader(group);
         let root = self.facts.origins.of(access.address, access.space.into()).map(|origin| origin.root);
         let gated = root.zip(group.span.as_ref());
         if let Some(passes) = gated.and_then(|(root, span)| self.gate_index(root, access, span)) {
@@ -151,9 +151,9 @@ impl Emitter<'_, '_> {
     }
 
     /// The group's check. It also goes into `all_pass`, where it counts as passed if the instruction does not run.
-    pub(super) fn add_check(&mut self, all_pass: &mut Option<Temp>, group: &Group, instruction: &Instruction) -> Temp {
-        let passes = self.fast_check(group, instruction);
-        let is_fine = instruction.guard.map_or(passes, |(guard, wanted)| {
+    pub(super) fn add_check(&mut self, all_pass: &mut Option<Temp>, group: &Group) -> Temp {
+        let passes = self.fast_check(group);
+        let is_fine = self.leader(group).1.guard.map_or(passes, |(guard, wanted)| {
             let idle = self.out.compute(1, if wanted { "not.pred" } else { "mov.pred" }, self.name(guard));
             self.out.compute(1, "or.pred", format_args!("{passes}, {idle}"))
         });

@@ -17,7 +17,7 @@ impl Emitter<'_, '_> {
         let header = blocks[0];
         self.out.label(format_args!("$cg_test{header}"));
         self.start_block(header);
-        self.inside_copy = Some((id, hoist.covered.into_iter().collect()));
+        self.inside_copy = Some((id, hoist.covered));
         let mut passes = self.out.compute(1, "mov.pred", 1);
         for assumption in hoist.assumptions {
             let holds = self.value(assumption);
@@ -61,21 +61,20 @@ impl Emitter<'_, '_> {
 
     /// ptxas overlaps loads under different conditions only if it can predicate them, which a check's branch prevents.
     /// So this copy runs to its end whatever its checks say, and the other starts the loop again if any failed.
-    fn emit_unbranched(&mut self, header: BlockId, body: &[(BlockId, Segment)]) {
+    fn emit_unbranched(&mut self, header: BlockId, body: &[Segment]) {
         let mut written = BTreeSet::new();
-        for (_, instruction) in body.iter().flat_map(|(_, segment)| self.function.instructions(segment.lines.clone())) {
+        for (_, instruction) in body.iter().flat_map(|segment| self.function.instructions(segment.lines.clone())) {
             instruction.for_each_written(|register| _ = written.insert(register));
         }
         let (saved, all_passed) = (self.save(written), self.out.compute(1, "mov.pred", 1));
-        for (block, segment) in body {
-            self.block = *block;
-            self.out.label(self.target(*block));
-            self.start_block(*block);
+        for (block, segment) in (header..).zip(body) {
+            self.block = block;
+            self.out.label(self.target(block));
+            self.start_block(block);
             self.emit_fast_form(segment, Self::emit_diverted_load, |this, all| {
                 put!(this.out, "and.pred {all_passed}, {all_passed}, {all};")
             });
-            for (line, branch) in
-                self.function.instructions(segment.lines.end..self.facts.flow.blocks[*block].lines.end)
+            for (line, branch) in self.function.instructions(segment.lines.end..self.facts.flow.blocks[block].lines.end)
             {
                 self.emit_plain(line, branch);
             }

@@ -5,7 +5,6 @@ use std::mem::offset_of;
 use super::abi::{ALIGN_SHIFT, Fault, MAY_STRADDLE, NARROW, QUERY, Query};
 use super::bounds::Limits;
 use super::emit::Emitter;
-use super::segments::Group;
 use super::writer::{Temp, put};
 use crate::program::{Instruction, Operand};
 
@@ -37,8 +36,7 @@ impl Emitter<'_, '_> {
 
     /// Runs the instruction only if each of its accesses is allowed.
     pub(super) fn emit_exact(&mut self, line: usize, instruction: &Instruction, ask: Ask) {
-        let alone = |index| Group::alone(&self.values, index, &self.facts.ssa.accesses[index]);
-        let groups: Vec<_> = self.checked_at(line).map(alone).collect();
+        let groups: Vec<_> = self.checked_at(line).map(|index| self.alone(index)).collect();
         if groups.is_empty() {
             return self.emit_plain(line, instruction);
         }
@@ -54,7 +52,7 @@ impl Emitter<'_, '_> {
         for group in groups {
             let next = self.out.new_label("decided");
             if ask == Ask::IfCheckFails {
-                let passes = self.fast_check(&group, instruction);
+                let passes = self.fast_check(&group);
                 put!(self.out, "@{passes} bra {next};");
                 self.begin_queries();
             }

@@ -59,12 +59,9 @@ impl Emitter<'_, '_> {
         let mut all = None;
         for register in self.pending_loads(groups) {
             let (name, declared) = (self.name(register), &self.function.registers[register].declaration);
-            let word = match declared.bits() {
-                _ if declared.is_vector => continue,
-                bits @ (16 | 32 | 64) => self.out.compute(bits, format_args!("mov.b{bits}"), name),
-                _ => continue,
-            };
-            let wide = self.out.compute(64, format_args!("cvt.u64.u{}", word.bits()), word);
+            let (bits @ (16 | 32 | 64), false) = (declared.bits(), declared.is_vector) else { continue };
+            let word = self.out.compute(bits, format_args!("mov.b{bits}"), name);
+            let wide = self.out.compute(64, format_args!("cvt.u64.u{bits}"), word);
             all = Some(all.map_or(wide, |all| self.out.compute(64, "xor.b64", format_args!("{all}, {wide}"))));
         }
         all.inspect(|&all| self.ask(offset_of!(Query, found), all));

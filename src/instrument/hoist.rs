@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::emit::Emitter;
 use super::segments::{Groups, Segment};
 use crate::analysis::FunctionFacts;
 use crate::analysis::affine::is_invariant;
-use crate::analysis::flow::{BlockId, LoopId};
+use crate::analysis::flow::LoopId;
 use crate::analysis::value::{Op, Relation, Value, ValueId, Values, sign_extend};
 use crate::program::{Effect, Line};
 
@@ -18,9 +18,9 @@ pub(super) struct Hoist {
     pub assumptions: Vec<ValueId>,
     pub ranges: Vec<Swept>,
     /// By position among the function's accesses.
-    pub covered: Vec<usize>,
-    /// The loop's body with the checks that remain, if they need no branch until the loop is over.
-    pub unbranched: Option<Vec<(BlockId, Segment)>>,
+    pub covered: FxHashSet<usize>,
+    /// Each block from the header on, with the checks that remain, if they need no branch until the loop is over.
+    pub unbranched: Option<Vec<Segment>>,
 }
 
 /// Addresses that move evenly from `ends[0]` to `ends[1]`, so that all are inside if both ends are.
@@ -70,7 +70,7 @@ impl Emitter<'_, '_> {
         let mut planner =
             Planner { facts, values, id, last: None, assumptions: Vec::new(), strides: FxHashMap::default() };
         planner.last = Some(planner.last_iteration()?);
-        let (mut ranges, mut covered) = (Vec::new(), Vec::new());
+        let (mut ranges, mut covered) = (Vec::new(), FxHashSet::default());
         for group in groups.list {
             let access = &facts.ssa.accesses[group.members[0]];
             let root = facts.origins.of(access.address, access.space.into()).map(|origin| origin.root);
@@ -85,7 +85,6 @@ impl Emitter<'_, '_> {
                 covered.extend(group.members);
             }
         }
-        covered.sort_unstable();
         planner.assumptions.sort_unstable();
         planner.assumptions.dedup();
         let assumptions = planner.assumptions;

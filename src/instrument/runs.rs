@@ -77,10 +77,9 @@ impl Emitter<'_, '_> {
         let (mut groups, mut verdicts, mut all_pass) = (segment.groups.iter().peekable(), FxHashMap::default(), None);
         let mut settle = Some(settle);
         self.emit_lines(segment, segment.lines.clone(), |this, line, instruction| {
-            while let Some(group) =
-                groups.next_if(|group| accesses[group.members[0]].line == line || line == segment.commit)
+            while let Some(group) = groups.next_if(|group| this.leader(group).0.line == line || line == segment.commit)
             {
-                let passes = this.add_check(&mut all_pass, group, instruction);
+                let passes = this.add_check(&mut all_pass, group);
                 verdicts.extend(group.members.iter().map(|&member| (accesses[member].line, passes)));
             }
             if let Some((settle, all_pass)) = settle.take_if(|_| line >= segment.commit).zip(all_pass) {

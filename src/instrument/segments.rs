@@ -10,7 +10,7 @@ use crate::analysis::access::Access;
 use crate::analysis::affine::Terms;
 use crate::analysis::flow::{BlockId, Loop, LoopId};
 use crate::analysis::origin::{Origin, Window};
-use crate::analysis::value::{Value, ValueId, Values};
+use crate::analysis::value::{Value, ValueId};
 use crate::program::{Effect, Instruction, Register};
 
 /// Further apart than this, merged offsets could overflow a 32-bit comparison.
@@ -23,13 +23,6 @@ pub(super) struct Group {
     pub members: Vec<usize>,
     /// The bytes touched, from the first member's address; `None` if its size is only known at run time.
     pub span: Option<Range<i64>>,
-}
-
-impl Group {
-    pub fn alone(values: &Values, index: usize, access: &Access) -> Self {
-        let size = values.as_constant(access.size).filter(|size| (1..MAX_SPREAD).contains(size));
-        Self { members: vec![index], span: size.map(|size| 0..size) }
-    }
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -54,7 +47,22 @@ pub(super) struct Segment {
     pub groups: Vec<Group>,
 }
 
-impl Emitter<'_, '_> {
+impl<'e, 'a> Emitter<'e, 'a> {
+    /// The group's first access, with its instruction.
+    pub(super) fn leader(&self, group: &Group) -> (&'e Access, &'e Instruction<'a>) {
+        let access = &self.facts.ssa.accesses[group.members[0]];
+        (access, self.function.instruction(access.line).expect("accesses are instructions"))
+    }
+
+    /// As [`Group::span`], for one access.
+    pub(super) fn span_of(&self, access: &Access) -> Option<Range<i64>> {
+        self.values.as_constant(access.size).filter(|size| (1..MAX_SPREAD).contains(size)).map(|size| 0..size)
+    }
+
+    pub(super) fn alone(&self, index: usize) -> Group {
+        Group { members: vec![index], span: self.span_of(&self.facts.ssa.accesses[index]) }
+    }
+
     fn key(&self, access: &Access, guard: Option<ValueId>) -> Option<Key> {
         self.values.as_constant(access.size)?;
         let (form, origin) =
@@ -80,8 +88,7 @@ impl Emitter<'_, '_> {
     /// Only accesses with the same `guard` are merged.
     pub(super) fn add_to_groups(&self, groups: &mut Groups, index: usize, guard: Option<ValueId>) {
         let access = &self.facts.ssa.accesses[index];
-        let alone = Group::alone(&self.values, index, access);
-        let size = alone.span.as_ref().map(|span| span.end);
+        let size = self.span_of(access).map(|span| span.end);
         match self.group_for(groups, index, guard).zip(size) {
             Some(((group, distance), size)) if let Group { members, span: Some(span) } = &mut groups.list[group] => {
                 *span = span.start.min(distance)..span.end.max(distance + size);
@@ -91,7 +98,7 @@ impl Emitter<'_, '_> {
                 groups
                     .by_key
                     .extend(self.key(access, guard).filter(|_| size.is_some()).map(|key| (key, groups.list.len())));
-                groups.list.push(alone);
+                groups.list.push(self.alone(index));
             }
         }
     }
@@ -149,7 +156,7 @@ impl Emitter<'_, '_> {
 
     /// For a loop with branches inside that only loads and computes, and is only left at its end: each block in source
     /// order, with the checks that are not `covered`. A loop of one block is faster with a branch for its checks.
-    pub(super) fn plan_unbranched(&self, id: LoopId, covered: &[usize]) -> Option<Vec<(BlockId, Segment)>> {
+    pub(super) fn plan_unbranched(&self, id: LoopId, covered: &FxHashSet<usize>) -> Option<Vec<Segment>> {
         let flow = &self.facts.flow;
         let Loop { blocks, latches, .. } = &flow.loops[id];
         let mut sorted = blocks.clone();
@@ -161,13 +168,12 @@ impl Emitter<'_, '_> {
         };
         let is_simple = sorted.iter().copied().eq(first..=last) && (first..=last).all(stays);
         (is_simple && flow.blocks[last].falls_through && first < last).then_some(())?;
-        let body: Vec<_> =
-            (first..=last).map(|block| Some((block, self.plan_speculation(block, covered)?))).collect::<Option<_>>()?;
-        body.iter().any(|(_, segment)| !segment.groups.is_empty()).then_some(body)
+        let body: Vec<_> = (first..=last).map(|block| self.plan_speculation(block, covered)).collect::<Option<_>>()?;
+        body.iter().any(|segment| !segment.groups.is_empty()).then_some(body)
     }
 
     /// The block up to its branch, if all of that can run before its checks are settled.
-    fn plan_speculation(&self, block: BlockId, covered: &[usize]) -> Option<Segment> {
+    fn plan_speculation(&self, block: BlockId, covered: &FxHashSet<usize>) -> Option<Segment> {
         let (accesses, mut lines) = (&self.facts.ssa.accesses, self.facts.flow.blocks[block].lines.clone());
         let last = self.function.instruction(lines.end - 1);
         lines.end -= usize::from(last.is_some_and(|last| last.name() == "bra"));
@@ -177,7 +183,7 @@ impl Emitter<'_, '_> {
                 self.is_looked_up(value, line) || self.merging.contains(&register)
             };
             (self.is_speculable(line, instruction) && !self.writes_at(line).iter().any(moves_bounds)).then_some(())?;
-            for index in self.checked_at(line).filter(|index| covered.binary_search(index).is_err()) {
+            for index in self.checked_at(line).filter(|index| !covered.contains(index)) {
                 self.facts.origins.of(accesses[index].address, accesses[index].space.into())?;
                 self.add_to_groups(&mut groups, index, accesses[index].guard);
             }

@@ -53,16 +53,10 @@ pub(super) fn is_slow_load(instruction: &Instruction) -> bool {
     instruction.effect == Effect::Load && Window::from(instruction.space()) == Window::Flat
 }
 
-impl<'e, 'a> Emitter<'e, 'a> {
-    /// The group's first access, with its line.
-    pub(super) fn leader(&self, group: &Group) -> (usize, &'e Instruction<'a>) {
-        let line = self.facts.ssa.accesses[group.members[0]].line;
-        (line, self.function.instruction(line).expect("accesses are instructions"))
-    }
-
+impl Emitter<'_, '_> {
     /// The registers that the group's check is worked out from.
     pub(super) fn inputs(&self, group: &Group) -> Vec<Register> {
-        let (instruction, access) = (self.leader(group).1, &self.facts.ssa.accesses[group.members[0]]);
+        let (access, instruction) = self.leader(group);
         let mut inputs = Vec::from_iter(instruction.guard.map(|(guard, _)| guard));
         match group.span {
             Some(_) => instruction.operands[access.operand].for_each_register(&mut |register| inputs.push(register)),
@@ -79,7 +73,8 @@ impl<'e, 'a> Emitter<'e, 'a> {
         let (mut groups, mut checks, mut earliest) =
             (segment.groups.iter().peekable(), Vec::new(), FxHashMap::default());
         for step in instructions.iter().map(Some).chain([None]) {
-            while let Some(group) = groups.next_if(|group| step.is_none_or(|step| self.leader(group).0 == step.0)) {
+            while let Some(group) = groups.next_if(|group| step.is_none_or(|step| self.leader(group).0.line == step.0))
+            {
                 let stage = order.bound(&reads(group));
                 earliest.extend(group.members.iter().map(|&member| (self.facts.ssa.accesses[member].line, stage + 1)));
                 checks.push((group, stage));
@@ -96,7 +91,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
         checks.iter().for_each(|&(group, stage)| stages[stage].groups.push(group.clone()));
         let mut order = Order { bounds: FxHashMap::default(), unbounded: last, tighter: usize::min };
         for &(line, instruction) in instructions.iter().rev() {
-            while let Some((group, stage)) = checks.pop_if(|(group, _)| self.leader(group).0 > line) {
+            while let Some((group, stage)) = checks.pop_if(|(group, _)| self.leader(group).0.line > line) {
                 order.place(&reads(group), stage);
             }
             let uses = uses(instruction);

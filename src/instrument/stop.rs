@@ -9,12 +9,11 @@ use super::emit::Emitter;
 use super::segments::Group;
 use super::writer::{Temp, put};
 use crate::analysis::access::Access;
-use crate::analysis::origin::Origin;
 use crate::analysis::value::Value;
 
 impl Emitter<'_, '_> {
-    /// The access's origin, if a failed check of it always ends in a report that stops the program.
-    fn conclusive_origin(&self, access: &Access) -> Option<Origin> {
+    /// Whether a failed check of the access always ends in a report that stops the program.
+    fn is_conclusive(&self, access: &Access) -> bool {
         let is_traced = |input: &usize| self.facts.origins.root(*input).is_some();
         let is_exact = |root| match self.values[root].value {
             Value::Symbol(symbol) => self.unit.program.symbols[symbol]
@@ -26,7 +25,7 @@ impl Emitter<'_, '_> {
             Value::Phi(phi) => self.values.phis[phi].inputs.iter().all(is_traced),
             _ => self.unit.policy.pointers >= Pointers::Exact && self.passed_by_host(root).is_some(),
         };
-        self.facts.origins.of(access.address, access.space.into()).filter(|origin| {
+        self.facts.origins.of(access.address, access.space.into()).is_some_and(|origin| {
             self.unit.policy.halts
                 && !origin.is_rounded
                 && self.facts.with_sources([origin.root]).into_iter().all(is_exact)
@@ -34,12 +33,12 @@ impl Emitter<'_, '_> {
     }
 
     pub(super) fn are_conclusive(&self, groups: &[Group]) -> bool {
-        groups.iter().all(|group| self.conclusive_origin(&self.facts.ssa.accesses[group.members[0]]).is_some())
+        groups.iter().all(|group| self.is_conclusive(self.leader(group).0))
     }
 
     pub(super) fn check_or_stop(&mut self, groups: &[Group]) {
         let mut all_pass = None;
-        groups.iter().for_each(|group| _ = self.add_check(&mut all_pass, group, self.leader(group).1));
+        groups.iter().for_each(|group| _ = self.add_check(&mut all_pass, group));
         all_pass.inspect(|&all_pass| self.stop_unless(all_pass, groups));
     }
 
@@ -56,8 +55,8 @@ impl Emitter<'_, '_> {
         // Going backwards, each bad access overwrites the query. The last one must be bad if no other is.
         let last = groups.last().and_then(|group| group.members.last());
         for group in groups.iter().rev() {
-            let first = &accesses[group.members[0]];
-            let root = self.conclusive_origin(first).expect("only conclusive checks stop").root;
+            let first = self.leader(group).0;
+            let root = self.facts.origins.of(first.address, first.space.into()).expect("it is conclusive").root;
             let (address, limits) = (self.address_again(root, first), self.limits(root));
             let mut is_any_bad = None;
             for member in group.members.iter().rev() {
@@ -84,7 +83,7 @@ impl Emitter<'_, '_> {
     /// Whether the access runs, and is misaligned or outside the limits.
     fn is_bad(&mut self, index: usize, address: (Temp, i64), limits: Limits) -> Temp {
         let access = &self.facts.ssa.accesses[index];
-        let passes = self.is_inside(access, address, Group::alone(&self.values, index, access).span.as_ref(), limits);
+        let passes = self.is_inside(access, address, self.span_of(access).as_ref(), limits);
         let fails = self.out.compute(1, "not.pred", passes);
         let runs = access.guard.map(|guard| self.value(guard));
         runs.map_or(fails, |runs| self.out.compute(1, "and.pred", format_args!("{fails}, {runs}")))
