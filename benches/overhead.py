@@ -20,8 +20,7 @@ Results = dict[str, tuple[float, str]]
 
 def run(command: list[str], env: dict[str, str] | None = None) -> str:
     result = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
-    # PyTorch's CUDA graphs fail under compute-sanitizer, and what it has timed by then still counts.
-    if result.returncode and command[0] != SANITIZER:
+    if result.returncode:
         sys.exit(f"{result.stdout}{result.stderr}\n{' '.join(command)} exited with {result.returncode}")
     return result.stdout
 
@@ -33,18 +32,18 @@ def measure(command: list[str]) -> Results:
 
 def best_of_rounds(commands: dict[str, list[str]], rounds: int) -> dict[str, Results]:
     """Rounds alternate between the tools, since the cost of a launch differs from one process to the next."""
-    best = {tool: measure(command) for tool, command in commands.items() if tool != SANITIZER}
+    best = {tool: measure(command) for tool, command in commands.items()}
     for _ in range(rounds - 1):
-        for tool in best:
+        for tool in commands.keys() - {SANITIZER}:
             best[tool] = {name: min(result, best[tool][name]) for name, result in measure(commands[tool]).items()}
-    return best | {tool: measure(command) for tool, command in commands.items() if tool == SANITIZER}
+    return best
 
 
 def table(title: str, results: dict[str, Results], cell: Callable[[float, float], str]) -> None:
     native, *others = results.values()
     print(f"\n| {title} | native (µs) | {' | '.join(list(results)[1:])} |\n|---|{'---:|' * len(results)}")
     for name, (base, _) in native.items():
-        cells = (cell(other[name][0], base) if name in other else "failed" for other in others)
+        cells = (cell(other[name][0], base) if name in other else "not run" for other in others)
         print(f"| {name} | {base:.2f} | {' | '.join(cells)} |")
 
 
@@ -116,7 +115,9 @@ def main() -> int:
     if "training" in args.only:
         script = [sys.executable, str(HERE / "training.py")]
         commands = {name: [*tool, *script] for name, tool in plain.items()}
-        commands |= {name: [*tool, *script, "--rounds", "1"] for name, tool in sanitizer.items()}
+        # PyTorch's CUDA graphs fail under compute-sanitizer.
+        reduced = ["--rounds", "1", "--modes", "eager", "default"]
+        commands |= {name: [*tool, *script, *reduced] for name, tool in sanitizer.items()}
         are_equal.append(ratios("training", commands, args.rounds, has_mean=False))
     return not all(are_equal)
 

@@ -11,6 +11,7 @@ import torch  # noqa: E402
 
 # Layers, width and tokens in a batch. The small model's step is bound by the host, and the large one's by the GPU.
 MODELS = {"small": (2, 512, 32 * 256), "large": (12, 768, 64 * 256)}
+MODES = ["eager", "default", "reduce-overhead"]
 
 
 def trainer(model_name: str, mode: str) -> Callable[[int], tuple[float, float]]:
@@ -39,8 +40,10 @@ def trainer(model_name: str, mode: str) -> Callable[[int], tuple[float, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20, help="the best of this many is printed")
-    rounds, most_memory = parser.parse_args().rounds, 0
-    for mode, model in itertools.product(["eager", "default", "reduce-overhead"], MODELS):
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    args = parser.parse_args()
+    rounds, most_memory = args.rounds, 0
+    for mode, model in itertools.product(args.modes, MODELS):
         train = trainer(model, mode)
         loss, _ = train(1)
         if not most_memory:
