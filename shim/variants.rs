@@ -24,6 +24,8 @@ const COPIED_ATTRIBUTES: [u32; 7] = [8, 9, 11, 12, 13, 14, 15];
 const REGISTERS_ATTRIBUTE: u32 = 4;
 /// For looking pointers up. With fewer, kernels that chase pointers spill; with more, they lose occupancy.
 const EXTRA_REGISTERS: u32 = 16;
+/// For a grid too small to hide latency, whose threads must each keep more loads in flight.
+const SPARE_REGISTERS: u32 = 32;
 
 pub struct Variant {
     pub kernel: Arc<Kernel>,
@@ -33,6 +35,8 @@ pub struct Variant {
     checked: SiteSet,
     needs: Pointers,
     registers: u32,
+    /// It would slow a large grid down.
+    is_for_small_grid: bool,
     passed_pointers: usize,
     gates: Vec<Gate>,
     /// The pointers that checked sites may use.
@@ -55,6 +59,8 @@ struct Need<'n> {
     plan: &'n Plan,
     own_registers: u32,
     most_registers: u32,
+    /// The whole grid runs at once even with [`SPARE_REGISTERS`].
+    is_small: bool,
 }
 
 pub fn refused(status: Status) -> WhyWatched {
@@ -71,13 +77,11 @@ impl Memo {
         shape: &Shape,
         is_cooperative: bool,
     ) -> Result<&Arc<Variant>, WhyWatched> {
-        let resident_blocks = if is_cooperative { shape.blocks().div_ceil(context.multiprocessors.into()) } else { 1 };
-        let own_registers = self.limits.registers;
-        let most_registers = context
-            .limits
-            .registers_for(shape.threads_per_block().next_multiple_of(32) * resident_blocks)
-            .max(own_registers);
-        let need = Need { session, context, loaded: &self.loaded, plan, own_registers, most_registers };
+        let room_for = |blocks| context.limits.registers_for(shape.threads_per_block().next_multiple_of(32) * blocks);
+        let (own_registers, whole_grid) = (self.limits.registers, room_for(shape.blocks().div_ceil(context.multiprocessors.into())));
+        let most_registers = if is_cooperative { whole_grid } else { room_for(1) }.max(own_registers);
+        let is_small = whole_grid >= registers_at_no_cost(own_registers + SPARE_REGISTERS);
+        let need = Need { session, context, loaded: &self.loaded, plan, own_registers, most_registers, is_small };
         let variant = match self.variant.take().filter(|variant| variant.meets(&need)) {
             Some(variant) => variant,
             None => self.loaded.variants.lock().find_or_add(&need)?,
@@ -124,6 +128,7 @@ impl Variants {
 impl Variant {
     fn meets(&self, need: &Need) -> bool {
         self.registers <= need.most_registers
+            && (need.is_small || !self.is_for_small_grid)
             && need.plan.verdict.unproved.is_subset(&self.checked)
             && self.needs <= need.plan.pointers(&self.used_pointers)
     }
@@ -131,7 +136,11 @@ impl Variant {
     fn build(need: &Need, kernel: &Arc<Kernel>, checked: SiteSet) -> Result<Arc<Self>, WhyWatched> {
         let Need { session, context, most_registers, .. } = *need;
         let used_pointers = kernel.pointers_used_by(&checked);
-        let extra = if kernel.chases_pointers(&checked) { EXTRA_REGISTERS } else { 0 };
+        let extra = match (need.is_small, kernel.chases_pointers(&checked)) {
+            (true, _) => SPARE_REGISTERS,
+            (_, true) => EXTRA_REGISTERS,
+            _ => 0,
+        };
         let registers = registers_at_no_cost(need.own_registers + extra);
         let policy = Policy {
             halts: session.settings.halts(),
@@ -141,6 +150,7 @@ impl Variant {
             } else {
                 registers.min(most_registers)
             }),
+            is_for_small_grid: need.is_small,
             has_tailored_calls: true,
         };
         let compile = |policy| {
@@ -171,6 +181,7 @@ impl Variant {
             checked,
             needs: rewritten.gates.iter().map(Gate::needs).fold(policy.pointers.min(Pointers::Exact), Ord::max),
             registers,
+            is_for_small_grid: need.is_small && registers > registers_at_no_cost(need.own_registers),
             passed_pointers: rewritten.passed_pointers,
             gates: rewritten.gates,
             used_pointers,

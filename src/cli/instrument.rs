@@ -12,7 +12,7 @@ use super::input::Input;
 
 /// The usual case at run time.
 const POLICY: Policy =
-    Policy { halts: true, pointers: Pointers::Starts, max_registers: None, has_tailored_calls: false };
+    Policy { halts: true, pointers: Pointers::Starts, max_registers: None, is_for_small_grid: false, has_tailored_calls: false };
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -35,7 +35,7 @@ pub enum Leeway {
     LiveBuffers = 1,
     /// Also memory that cuguard does not track, once a probe shows that it is mapped.
     Untracked = 2,
-    /// The caller of a device function had no bounds to pass.
+    /// The bounds are still to be found: a device function's caller had none to pass, or they are borrowed.
     Unresolved = 3,
     /// Nothing, and the bounds are a block of the device heap.
     HeapBlock = 4,

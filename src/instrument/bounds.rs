@@ -45,7 +45,7 @@ impl Emitter<'_, '_> {
         limits
     }
 
-    fn assign(&mut self, to: Limits, [low, high, leeway]: [&dyn std::fmt::Display; 3]) {
+    pub(super) fn assign(&mut self, to: Limits, [low, high, leeway]: [&dyn std::fmt::Display; 3]) {
         put!(self.out, "mov.b64 {}, {low}; mov.b64 {}, {high}; mov.b32 {}, {leeway};", to.low, to.high, to.leeway);
     }
 
@@ -160,23 +160,23 @@ impl Emitter<'_, '_> {
         self.exactly(low, size)
     }
 
-    /// If the pointer is a link in a chain in global memory, the bounds of the node that it was loaded from.
-    fn limits_of_holder(&mut self, id: ValueId) -> Option<Limits> {
+    /// If the pointer was loaded from global memory through another loaded or merged one, the root of that.
+    pub(super) fn holder_of(&self, id: ValueId) -> Option<ValueId> {
         let Value::Opaque { line, .. } = self.values[id].value else { return None };
         let access =
             self.facts.ssa.accesses[self.accesses_at(line)].first().filter(|access| access.space == Space::Global)?;
         let root = self.facts.origins.of(access.address, Window::Flat)?.root;
         let is_chained = matches!(self.values[root].value, Value::Opaque { .. } | Value::Phi(_));
-        (is_chained && self.roots.contains(&root) && !super::uses_heap(self.unit.program)).then(|| self.limits(root))
+        (is_chained && self.roots.contains(&root) && !self.unit.uses_heap).then_some(root)
     }
 
     /// Finds a pointer's buffer: the one found last time round the loop, the `likely` one, one that starts there, or
     /// by a search.
     fn look_up(&mut self, id: ValueId, pointer: Temp, likely: Option<Limits>) -> Limits {
         let (limits, done) = (self.held(Holder::Root(id)), self.out.new_label("found"));
-        let Limits { low, high, leeway, .. } = limits;
+        let Limits { low, high, .. } = limits;
         // A heap block can be freed, and another made in its place, while the kernel runs.
-        if self.facts.flow.blocks[self.block].innermost_loop.is_some() && !super::uses_heap(self.unit.program) {
+        if self.facts.flow.blocks[self.block].innermost_loop.is_some() && !self.unit.uses_heap {
             self.remembered.insert(id);
             let above = self.out.compute(1, "setp.ge.u64", format_args!("{pointer}, {low}"));
             let inside = self.out.compute(1, "setp.lt.and.u64", format_args!("{pointer}, {high}, {above}"));
@@ -190,6 +190,14 @@ impl Emitter<'_, '_> {
             self.assign(limits, [&likely.low, &likely.high, &biased]);
             put!(self.out, "@{inside} bra {done};");
         }
+        self.find_in_table(pointer, limits, &done);
+        self.out.label(done);
+        limits
+    }
+
+    /// Sets the limits, and then falls through or goes to `done`.
+    pub(super) fn find_in_table(&mut self, pointer: Temp, limits: Limits, done: &str) {
+        let Limits { low, high, leeway, .. } = limits;
         let ([hash, shift], [slot, table]) =
             ([32; 2].map(|bits| self.out.temp(bits)), [64; 2].map(|bits| self.out.temp(bits)));
         let handle = self.context().1;
@@ -209,10 +217,12 @@ impl Emitter<'_, '_> {
         let goes_on = self.out.compute(1, "setp.ne.and.u64", format_args!("{low}, {VACANT}, {differs}"));
         put!(self.out, "add.s64 {slot}, {slot}, 16; @{goes_on} bra {probe};");
         put!(self.out, "@!{differs} bra {done};");
+        // Null pointers are common, and a search would find just this.
+        self.assign(limits, [&0, &0, &(Leeway::Untracked as u32)]);
+        let is_null = self.out.compute(1, "setp.eq.u64", format_args!("{pointer}, 0"));
+        put!(self.out, "@{is_null} bra {done};");
         self.search(pointer, limits);
-        self.out.label(done);
         self.looks_up = true;
-        limits
     }
 
     fn search(&mut self, pointer: Temp, Limits { low, high, leeway, .. }: Limits) {
@@ -320,8 +330,8 @@ impl Emitter<'_, '_> {
 
     /// After a write: finds a loaded pointer's bounds, and sends a merged one's along with it.
     pub(super) fn follow_write(&mut self, line: usize, register: Register, value: ValueId) {
-        if self.is_looked_up(value, line) {
-            let (pointer, likely) = (self.value(value), self.limits_of_holder(value));
+        if self.is_looked_up(value, line) && !self.borrow_bounds(value) {
+            let (pointer, likely) = (self.value(value), self.holder_of(value).map(|holder| self.limits(holder)));
             self.look_up(value, pointer, likely);
         }
         if self.merging.contains(&register)

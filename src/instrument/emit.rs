@@ -12,6 +12,7 @@ use super::abi::{QUERY, Query};
 use super::bounds::{Holder, Limits};
 use super::exact::Ask;
 use super::gates::Gate;
+use super::links::Chains;
 use super::writer::{Moment, Temp, Writer, put};
 use crate::analysis::FunctionFacts;
 use crate::analysis::flow::{BlockId, LoopId};
@@ -58,6 +59,7 @@ pub(super) struct Emitter<'e, 'a> {
     pub roots: FxHashSet<ValueId>,
     /// The registers that carry one of those roots into a merge.
     pub merging: FxHashSet<Register>,
+    pub chains: Chains,
     pub held: FxHashMap<Holder, Limits>,
     /// Looked up inside a loop, where the last answer is tried first.
     pub remembered: BTreeSet<ValueId>,
@@ -111,6 +113,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
             out: Writer::default(),
             scratch: String::new(),
             roots,
+            chains: Chains::default(),
             held: FxHashMap::default(),
             remembered: BTreeSet::new(),
             looks_up: false,
@@ -139,6 +142,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
         {
             return Err(Unsupported::TooManyChecks);
         }
+        self.chains = self.find_chains().unwrap_or_default();
         let (flow, function) = (&self.facts.flow, self.function);
         let mut hoists: FxHashMap<_, _> =
             (0..flow.loops.len()).filter_map(|id| Some((id, self.plan_hoist(id)?))).collect();

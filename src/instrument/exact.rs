@@ -54,6 +54,10 @@ impl Emitter<'_, '_> {
             if ask == Ask::IfCheckFails {
                 let passes = self.fast_check(&group);
                 put!(self.out, "@{passes} bra {next};");
+            }
+            let passes_now = self.resolve_bounds(self.leader(&group).0);
+            passes_now.inspect(|passes| put!(self.out, "@{passes} bra {next};"));
+            if ask == Ask::IfCheckFails || passes_now.is_some() {
                 self.begin_queries();
             }
             let verdict = self.decide(group.members[0], instruction);

@@ -24,7 +24,7 @@ enum Tested {
     Address,
     /// One word: the first and the last 32-bit index.
     Index { scale: i64, signed: bool },
-    /// One word: how many indices there are. For [`Pointers::Starts`], where the first is known beforehand.
+    /// One word: how many indices there are, and one less. For [`Pointers::Starts`], where the first is known beforehand.
     Count { scale: i64, signed: bool },
 }
 
@@ -45,6 +45,14 @@ pub(super) struct Element {
     pub signed: bool,
     pub scale: i64,
     pub offset: i64,
+}
+
+/// The indices of an [`Element`] that pass: `count` of them from `first` on.
+pub(super) struct Passing {
+    pub first: i64,
+    pub count: Temp,
+    /// One less than `count`.
+    pub most: Temp,
 }
 
 /// The first and the last 32-bit index whose multiple of `scale` lies between two offsets.
@@ -72,9 +80,11 @@ impl Gate {
             return words.extend(if first <= last { [first, last] } else { [i64::MAX, 0] }.map(i64::cast_unsigned));
         };
         let [first, last] = indices([first, last].map(|address| address.wrapping_sub_unsigned(pointer)), scale, signed);
+        let halves = |low: i64, high: i64| u64::from(low as u32) | u64::from(high as u32) << 32;
         words.extend([match self.tested {
-            Tested::Count { .. } => (last - first + 1).max(0).cast_unsigned(),
-            _ if first <= last => u64::from(first as u32) | u64::from(last as u32) << 32,
+            Tested::Count { .. } if first <= last => halves(last - first + 1, last - first),
+            Tested::Count { .. } => 0,
+            _ if first <= last => halves(first, last),
             _ => 1,
         }]);
     }
@@ -147,7 +157,7 @@ impl Emitter<'_, '_> {
     }
 
     /// The size of an array that the PTX declares, if its start is a multiple of `align`. Its limits need no gate.
-    fn fixed_size(&self, root: ValueId, align: u32) -> Option<i64> {
+    pub(super) fn fixed_size(&self, root: ValueId, align: u32) -> Option<i64> {
         let (start, own_size) = match self.values[root].value {
             Value::Object { address, size } => (address, Some(size)),
             _ => (root, None),
@@ -169,26 +179,53 @@ impl Emitter<'_, '_> {
         (is_near && is_wide).then_some(Element { index, signed, scale, offset: form.constant })
     }
 
+    /// The access as an [`Element`] whose alignment only depends on the root's, with `span` counted from the element.
+    fn as_aligned_element(&self, root: ValueId, access: &Access, span: &Range<i64>) -> Option<(Element, Range<i64>)> {
+        let element = self.as_element(root, access)?;
+        let span = span.start + element.offset..span.end + element.offset;
+        self.facts.keeps_alignment(access.address, root, access.align).then_some((element, span))
+    }
+
+    /// For an [`Element`] of an array that the PTX declares: its index, and the first and the last that pass.
+    pub(super) fn fixed_indices(&self, root: ValueId, access: &Access, span: &Range<i64>) -> Option<(ValueId, [i64; 2])> {
+        let (Element { index, signed, scale, .. }, span) = self.as_aligned_element(root, access, span)?;
+        Some((index, indices([-span.start, self.fixed_size(root, access.align)? - span.end], scale, signed)))
+    }
+
+    /// For an [`Element`] whose first index is known beforehand.
+    pub(super) fn passing(&mut self, root: ValueId, access: &Access, span: &Range<i64>) -> Option<Passing> {
+        if let Some((_, [first, last])) = self.fixed_indices(root, access, span) {
+            let [count, most] = [last + 1, last].map(|end| self.out.compute(32, "mov.u32", (end - first).max(0)));
+            return Some(Passing { first, count, most });
+        }
+        let (Element { signed, scale, .. }, span) = self.as_aligned_element(root, access, span)?;
+        (self.unit.policy.pointers == Pointers::Starts).then_some(())?;
+        let [first, _] = indices([-span.start, 0], scale, signed);
+        let at = self.place_gate(root, Tested::Count { scale, signed }, span, access.align)?;
+        let [count, most] = [at, at + 4].map(|at| self.gate_value(32, at));
+        Some(Passing { first, count, most })
+    }
+
     /// The whole check of an [`Element`].
     pub(super) fn gate_index(&mut self, root: ValueId, access: &Access, span: &Range<i64>) -> Option<Temp> {
-        let Element { index, signed, scale, offset } = self.as_element(root, access)?;
-        self.facts.keeps_alignment(access.address, root, access.align).then_some(())?;
-        let span = span.start + offset..span.end + offset;
-        let size = self.fixed_size(root, access.align);
-        let [first, last] = indices([-span.start, size.unwrap_or(0) - span.end], scale, signed);
-        let count = if size.is_some() {
-            self.out.compute(32, "mov.u32", (last - first + 1).max(0))
-        } else if self.unit.policy.pointers == Pointers::Starts {
-            let at = self.place_gate(root, Tested::Count { scale, signed }, span, access.align)?;
-            self.gate_value(32, at)
-        } else {
-            let at = self.place_gate(root, Tested::Index { scale, signed }, span, access.align)?;
-            let (index, always) = (self.value(index), self.out.compute(1, "mov.pred", 1));
-            return Some(self.is_between(index, if signed { "s32" } else { "u32" }, at, always));
-        };
-        let index = self.value(index);
-        let above = self.out.compute(32, "sub.s32", format_args!("{index}, {first}"));
-        Some(self.out.compute(1, "setp.lt.u32", format_args!("{above}, {count}")))
+        let (Element { index, signed, scale, .. }, from_element) = self.as_aligned_element(root, access, span)?;
+        if let Some(Passing { first, count, .. }) = self.passing(root, access, span) {
+            let index = self.value(index);
+            let above = self.out.compute(32, "sub.s32", format_args!("{index}, {first}"));
+            return Some(self.out.compute(1, "setp.lt.u32", format_args!("{above}, {count}")));
+        }
+        let at = self.place_gate(root, Tested::Index { scale, signed }, from_element, access.align)?;
+        let (index, always) = (self.value(index), self.out.compute(1, "mov.pred", 1));
+        Some(self.is_between(index, if signed { "s32" } else { "u32" }, at, always))
+    }
+
+    /// The element's address, with another index.
+    pub(super) fn element_at(&mut self, root: ValueId, element: &Element, index: Temp) -> Temp {
+        let (Element { signed, scale, offset, .. }, root) = (element, self.value(root));
+        let opcode = if *signed { "mul.wide.s32" } else { "mul.wide.u32" };
+        let distance = self.out.compute(64, opcode, format_args!("{index}, {scale}"));
+        let start = self.out.compute(64, "add.s64", format_args!("{root}, {distance}"));
+        self.out.compute(64, "add.s64", format_args!("{start}, {offset}"))
     }
 }
 
@@ -229,7 +266,8 @@ mod tests {
                 assert_eq!((addresses[0].cast_signed()..=addresses[1].cast_signed()).contains(&address), is_good);
                 if Pointers::of(pointer, &bounds) == Pointers::Starts {
                     let [first, _] = indices([-span.start, 0], scale, signed);
-                    assert_eq!(index.wrapping_sub(first as u32) < u32::try_from(count).unwrap(), is_good);
+                    assert_eq!(index.wrapping_sub(first as u32) < count as u32, is_good);
+                    assert_eq!(count >> 32, u64::from((count as u32).saturating_sub(1)));
                 }
             }
         }

@@ -6,7 +6,6 @@ use rustc_hash::FxHashSet;
 
 use super::abi::Query;
 use super::emit::Emitter;
-use super::gates::Element;
 use super::segments::Group;
 use super::stages::is_slow_load;
 use super::writer::{Temp, put};
@@ -26,15 +25,10 @@ impl Emitter<'_, '_> {
 
     /// Where it can, from the index: that holds one register until the branch, and the address would hold two.
     pub(super) fn address_again(&mut self, root: ValueId, access: &Access) -> Temp {
-        let Some(Element { index, signed, scale, offset }) = self.as_element(root, access) else {
-            return self.value(access.address);
-        };
-        let (index, never, root) = (self.value(index), self.never(), self.value(root));
+        let Some(element) = self.as_element(root, access) else { return self.value(access.address) };
+        let (index, never) = (self.value(element.index), self.never());
         let hidden = self.out.compute(32, "selp.b32", format_args!("0, {index}, {never}"));
-        let opcode = if signed { "mul.wide.s32" } else { "mul.wide.u32" };
-        let distance = self.out.compute(64, opcode, format_args!("{hidden}, {scale}"));
-        let element = self.out.compute(64, "add.s64", format_args!("{root}, {distance}"));
-        self.out.compute(64, "add.s64", format_args!("{element}, {offset}"))
+        self.element_at(root, &element, hidden)
     }
 
     /// The results of the latest slow loads that neither the checks nor anything before them has to wait for.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::emit::Emitter;
-use super::segments::{Groups, Segment};
+use super::segments::{Group, Groups, Segment};
 use crate::analysis::FunctionFacts;
 use crate::analysis::affine::is_invariant;
 use crate::analysis::flow::LoopId;
@@ -14,9 +14,11 @@ use crate::program::{Effect, Line};
 
 /// All values are as of the loop's first iteration.
 pub(super) struct Hoist {
-    /// Nothing that the ranges rest on wraps around or is misaligned.
+    /// Nothing that the ranges rest on wraps around or is misaligned, and indices stay within their arrays.
     pub assumptions: Vec<ValueId>,
     pub ranges: Vec<Swept>,
+    /// The number of the last iteration, unless the loop is left early.
+    pub last: ValueId,
     /// By position among the function's accesses.
     pub covered: FxHashSet<usize>,
     /// Each block from the header on, with the checks that remain, if they need no branch until the loop is over.
@@ -32,6 +34,15 @@ pub(super) struct Swept {
     pub span: Range<i64>,
     /// What the root must be a multiple of, for every access to be aligned.
     pub align: u32,
+}
+
+/// Accesses whose range is worth testing, if it can be worked out.
+struct Candidate {
+    members: Vec<usize>,
+    root: ValueId,
+    span: Range<i64>,
+    /// In an array of fixed size: the index, and the first and the last that are inside.
+    indexed: Option<(ValueId, [i64; 2])>,
 }
 
 struct Planner<'h> {
@@ -58,38 +69,47 @@ impl Emitter<'_, '_> {
         flow.is_reducible && blocks.all(|block| block.innermost_loop == Some(id) && block.lines.clone().all(can_copy))
     }
 
+    fn candidate(&self, group: Group) -> Option<Candidate> {
+        let access = self.leader(&group).0;
+        let (root, span) = (self.facts.origins.of(access.address, access.space.into())?.root, group.span?);
+        // A shared address has 32 bits, and so a check in the loop costs it little.
+        let is_array = self.values[access.address].bits == 64 && self.fixed_size(root, 1).is_some();
+        (is_array || self.passed_by_host(root).is_some()).then_some(())?;
+        Some(Candidate { indexed: self.fixed_indices(root, access, &span), members: group.members, root, span })
+    }
+
     pub(super) fn plan_hoist(&mut self, id: LoopId) -> Option<Hoist> {
         let (facts, mut groups) = (self.facts, Groups::default());
         self.can_copy(id).then_some(())?;
         for line in facts.flow.loops[id].blocks.iter().flat_map(|&block| facts.flow.blocks[block].lines.clone()) {
             self.checked_at(line).for_each(|index| self.add_to_groups(&mut groups, index, None));
         }
-        let passed = &self.unit.analysis.pointer_parameters[0][..self.unit.passed_pointers];
-        let is_gated = |root| self.index == 0 && facts.position_among(passed, root).is_some();
+        let candidates = Vec::from_iter(groups.list.into_iter().filter_map(|group| self.candidate(group)));
         let values = self.values.to_mut();
         let mut planner =
             Planner { facts, values, id, last: None, assumptions: Vec::new(), strides: FxHashMap::default() };
-        planner.last = Some(planner.last_iteration()?);
+        let last = planner.last_iteration()?;
+        planner.last = Some(last);
         let (mut ranges, mut covered) = (Vec::new(), FxHashSet::default());
-        for group in groups.list {
-            let access = &facts.ssa.accesses[group.members[0]];
-            let root = facts.origins.of(access.address, access.space.into()).map(|origin| origin.root);
-            if let Some((root, span)) = root.filter(|&root| planner.has_fixed_bounds(root)).zip(group.span)
-                && let is_kept = facts.keeps_alignment(access.address, root, access.align)
-                && is_gated(root)
-                && let Some(ends) = planner.sweep(access.address, if is_kept { 1 } else { access.align })
-            {
+        for Candidate { members, root, span, indexed } in candidates {
+            let access = &facts.ssa.accesses[members[0]];
+            let is_kept = facts.keeps_alignment(access.address, root, access.align);
+            if !planner.has_fixed_bounds(root) {
+                continue;
+            }
+            if indexed.and_then(|(index, limits)| planner.assume_between(index, limits)).is_none() {
+                let Some(ends) = planner.sweep(access.address, if is_kept { 1 } else { access.align }) else { continue };
                 let stride = planner.stride(access.address).and_then(|stride| planner.values.as_constant(stride));
                 let ascends = stride.map(|stride| stride >= 0);
                 ranges.push(Swept { root, ends, ascends, span, align: if is_kept { access.align } else { 1 } });
-                covered.extend(group.members);
             }
+            covered.extend(members);
         }
         planner.assumptions.sort_unstable();
         planner.assumptions.dedup();
         let assumptions = planner.assumptions;
         let unbranched = self.plan_unbranched(id, &covered);
-        (!ranges.is_empty() || unbranched.is_some()).then_some(Hoist { assumptions, ranges, covered, unbranched })
+        (!covered.is_empty() || unbranched.is_some()).then_some(Hoist { assumptions, ranges, last, covered, unbranched })
     }
 }
 
@@ -114,6 +134,19 @@ impl Planner<'_> {
             let count = self.values.constant(count, self.values[value].bits);
             self.assumptions.push(self.values.compare(Relation::AtMost(false), above, count));
         }
+    }
+
+    /// Assumes that a 32-bit index stays between the limits, if it moves by a constant.
+    fn assume_between(&mut self, index: ValueId, [first, last]: [i64; 2]) -> Option<()> {
+        let stride = self.stride(index).and_then(|stride| self.values.as_constant(stride))?;
+        // With no more steps than there are indices, it cannot wrap round.
+        let count = Some(last - first).filter(|&count| count >= 0 && count * stride.abs() < 1 << 30)?;
+        let steps = self.values.resize(self.last?, 32, false);
+        let travel = self.values.with_constant(Op::Mul, steps, stride);
+        let end = self.values.binary(Op::Add, index, travel);
+        self.assume_among(steps, 0, if stride == 0 { i32::MAX.into() } else { count });
+        [index, end].into_iter().for_each(|each| self.assume_among(each, first, count));
+        Some(())
     }
 
     /// The unsigned quotient and remainder. ptxas would emit a whole division even for a power of two.

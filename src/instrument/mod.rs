@@ -13,11 +13,13 @@ mod exact;
 mod gates;
 mod hints;
 mod hoist;
+mod links;
 mod print;
 mod runs;
 mod segments;
 mod stages;
 mod stop;
+mod unbranched;
 mod values;
 mod writer;
 
@@ -71,6 +73,8 @@ pub struct Policy {
     pub pointers: Pointers,
     /// Left alone, ptxas gives the slow path registers that cost every thread its occupancy.
     pub max_registers: Option<u32>,
+    /// There are too few threads to hide each other's waits, and so registers to spare.
+    pub is_for_small_grid: bool,
     /// Lets ptxas fit the slow path's registers around the kernel's. That is faster than standard calls, but ptxas
     /// gives up on it in some kernels that keep many predicates alive.
     pub has_tailored_calls: bool,
@@ -82,6 +86,7 @@ struct Unit<'u, 'a> {
     analysis: &'u Analysis,
     checked: &'u SiteSet,
     policy: Policy,
+    uses_heap: bool,
     /// Sorted.
     variables: Vec<SymbolId>,
     first_constant: usize,
@@ -171,6 +176,7 @@ impl Rewritten {
             analysis,
             checked,
             policy,
+            uses_heap: uses_heap(program),
             variables: (0..program.symbols.len()).filter(is_shared).collect(),
             first_constant: Constants::WORDS + self.variables.len(),
             first_site: self.sites,

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::emit::Emitter;
 use super::exact::Ask;
-use super::segments::Segment;
+use super::segments::{Group, Segment};
 use super::writer::{Temp, put};
 use crate::program::{Instruction, Register};
 
@@ -70,7 +70,7 @@ impl Emitter<'_, '_> {
     pub(super) fn emit_fast_form(
         &mut self,
         segment: &Segment,
-        emit_load: fn(&mut Self, &Instruction, Temp),
+        mut emit_load: impl FnMut(&mut Self, &Instruction, &Group, Temp),
         settle: impl FnOnce(&mut Self, Temp),
     ) {
         let accesses = &self.facts.ssa.accesses;
@@ -80,13 +80,13 @@ impl Emitter<'_, '_> {
             while let Some(group) = groups.next_if(|group| this.leader(group).0.line == line || line == segment.commit)
             {
                 let passes = this.add_check(&mut all_pass, group);
-                verdicts.extend(group.members.iter().map(|&member| (accesses[member].line, passes)));
+                verdicts.extend(group.members.iter().map(|&member| (accesses[member].line, (group, passes))));
             }
             if let Some((settle, all_pass)) = settle.take_if(|_| line >= segment.commit).zip(all_pass) {
                 settle(this, all_pass);
             }
             match verdicts.get(&line).filter(|_| settle.is_some()) {
-                Some(&passes) => emit_load(this, instruction, passes),
+                Some(&(group, passes)) => emit_load(this, instruction, group, passes),
                 None => this.emit_plain(line, instruction),
             }
         });
@@ -96,7 +96,7 @@ impl Emitter<'_, '_> {
         }
     }
 
-    pub(super) fn emit_predicated_load(&mut self, instruction: &Instruction, mut passes: Temp) {
+    pub(super) fn emit_predicated_load(&mut self, instruction: &Instruction, _: &Group, mut passes: Temp) {
         let mut keeps_old_value = false;
         instruction.for_each_read(|read| instruction.for_each_written(|written| keeps_old_value |= read == written));
         if let Some((guard, wanted)) = instruction.guard {

@@ -30,8 +30,8 @@ struct Key {
     terms: Terms,
     origin: Option<Origin>,
     guard: Option<ValueId>,
-    /// Alignment, and the offset's remainder by it.
-    phase: (u32, i64),
+    /// Alignment, and the offset's remainder by it. The check of a chain's node covers all its fields.
+    phase: Option<(u32, i64)>,
 }
 
 #[derive(Default)]
@@ -67,11 +67,12 @@ impl<'e, 'a> Emitter<'e, 'a> {
         self.values.as_constant(access.size)?;
         let (form, origin) =
             (&self.facts.forms[access.address], self.facts.origins.of(access.address, access.space.into()));
+        let is_field = origin.is_some_and(|origin| self.chains.has_node(origin.root));
         Some(Key {
             terms: form.terms.clone(),
             origin,
             guard,
-            phase: (access.align, form.constant & i64::from(access.align - 1)),
+            phase: (!is_field).then_some((access.align, form.constant & i64::from(access.align - 1))),
         })
     }
 
@@ -154,8 +155,8 @@ impl<'e, 'a> Emitter<'e, 'a> {
         Segment { lines: start..last + 1, commit, groups: groups.list }
     }
 
-    /// For a loop with branches inside that only loads and computes, and is only left at its end: each block in source
-    /// order, with the checks that are not `covered`. A loop of one block is faster with a branch for its checks.
+    /// For a loop that only loads and computes, and is only left at its end: each block in source
+    /// order, with the checks that are not `covered`. Unless it is unrolled, a loop of one block gains nothing.
     pub(super) fn plan_unbranched(&self, id: LoopId, covered: &FxHashSet<usize>) -> Option<Vec<Segment>> {
         let flow = &self.facts.flow;
         let Loop { blocks, latches, .. } = &flow.loops[id];
@@ -167,7 +168,8 @@ impl<'e, 'a> Emitter<'e, 'a> {
             targets.all(|edge| flow.loop_contains(id, edge.to))
         };
         let is_simple = sorted.iter().copied().eq(first..=last) && (first..=last).all(stays);
-        (is_simple && flow.blocks[last].falls_through && first < last).then_some(())?;
+        let gains = first < last || self.is_worth_unrolling(first..last + 1);
+        (is_simple && flow.blocks[last].falls_through && gains).then_some(())?;
         let body: Vec<_> = (first..=last).map(|block| self.plan_speculation(block, covered)).collect::<Option<_>>()?;
         body.iter().any(|segment| !segment.groups.is_empty()).then_some(body)
     }

@@ -59,6 +59,12 @@ pub(super) struct Writer {
     captures: FxHashMap<(Moment, Register), Temp>,
 }
 
+/// Part of the main path, which can be written several times.
+pub(super) struct Piece {
+    text: String,
+    moments: Vec<(usize, Moment, Register)>,
+}
+
 impl Writer {
     pub fn text(&mut self) -> &mut String {
         &mut self.text[usize::from(self.is_cold)]
@@ -96,6 +102,19 @@ impl Writer {
     pub fn note(&mut self, moment: Moment, register: Register) {
         let position = self.text().len();
         self.moments[usize::from(self.is_cold)].push((position, moment, register));
+    }
+
+    /// Takes out the main path from `start` on. A moment right there stays.
+    pub fn cut(&mut self, start: usize) -> Piece {
+        let kept = self.moments[0].partition_point(|&(position, ..)| position <= start);
+        let moments = self.moments[0].drain(kept..).map(|(position, moment, register)| (position - start, moment, register));
+        Piece { moments: moments.collect(), text: self.text[0].split_off(start) }
+    }
+
+    pub fn paste(&mut self, Piece { text, moments }: &Piece) {
+        let start = self.text[0].len();
+        self.moments[0].extend(moments.iter().map(|&(position, moment, register)| (start + position, moment, register)));
+        self.text[0].push_str(text);
     }
 
     /// A copy of the register, taken each time the moment passes, even if that was already written out.
