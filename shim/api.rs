@@ -4,8 +4,9 @@
 #![allow(non_snake_case, reason = "the driver's names")]
 
 use std::cell::Cell;
+use std::sync::LazyLock;
 
-use super::dispatch::{self, Call};
+use super::dispatch::{self, Call, Role};
 use super::ffi::{
     AnyNode, Copy2D, Copy3D, Dimensions, Handle, KernelNode, KernelNodeStart, LaunchConfig, Ptr, RawArguments, Status,
     Word,
@@ -38,6 +39,13 @@ macro_rules! export {
     }};
 }
 
+macro_rules! call_of {
+    ($name:ident) => {{
+        static ROLE: LazyLock<Role> = LazyLock::new(|| Role::of(stringify!($name)));
+        Call::with_role(stringify!($name), *ROLE)
+    }};
+}
+
 macro_rules! hook {
     ($name:ident ($($argument:ident: $type:ty),*) [$session:ident $call:ident $real:ident] $body:expr) => {
         export!($name ($($argument: $type),*) |address| {
@@ -52,14 +60,14 @@ macro_rules! hook {
             };
             let unhooked = || answered.get().unwrap_or_else(|| driver($($argument),*));
             #[allow(unused_variables, reason = "not every body needs all three")]
-            dispatch::run(Call::new(stringify!($name)), Some(&[$($argument.word()),*]), |$session, $call| $body, unhooked)
+            dispatch::run(call_of!($name), &[$($argument.word()),*], |$session, $call| $body, unhooked)
         })
     };
 }
 
 macro_rules! observed {
     ($name:ident ($($argument:ident)*)) => {
-        export!($name ($($argument: usize),*) |address| interpose::forward(stringify!($name), address, [$($argument),*]))
+        export!($name ($($argument: usize),*) |address| interpose::forward(call_of!($name), address, [$($argument),*]))
     };
 }
 

@@ -31,6 +31,7 @@ impl Session {
             code: status.0,
             error: driver::error_name(status),
             running: &launches,
+            may_be_a_repeat: running.first().is_some_and(|record| record.shares_marker),
             arguments: running.first().map_or(&[], |record| &record.words),
             ran_for: self.faults.running_since.lock().map(|(_, since)| since.elapsed()),
             limit: self.display_limit(),

@@ -18,7 +18,7 @@ use crate::memory::{Declaration, Memory, NULL_REACH};
 /// The driver maps nothing below this.
 const DEVICE_FLOOR: u64 = 1 << 32;
 
-const MAX_PENDING: usize = 256;
+const MAX_PENDING: usize = 1024;
 
 /// With the epoch and the floor that it was made for.
 type LatestTable = ((u64, u64), Arc<Table>);
@@ -51,6 +51,7 @@ impl Buffers {
     pub fn declare(&self, declaration: Declaration) {
         let mut pending = self.pending.lock();
         pending.push(declaration);
+        pending.spare_capacity_mut().first().inspect(|next| os::prefetch(*next));
         self.has_pending.store(true, Release);
         if pending.len() >= MAX_PENDING {
             drop(pending);
@@ -92,7 +93,7 @@ impl Buffers {
         self.epoch.fetch_add(1, Release);
         if self.has_pending.load(Acquire) {
             let mut pending = self.pending.lock();
-            pending.drain(..).for_each(|declaration| memory.declare(declaration));
+            memory.declare_all(&mut pending);
             self.has_pending.store(false, Release);
         }
         change(&mut memory)

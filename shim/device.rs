@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
+use std::thread::ThreadId;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -11,6 +12,7 @@ use super::context::Context;
 use super::dispatch::PER_THREAD_STREAM;
 use super::driver::{self, RelaxedCapture};
 use super::ffi::{Handle, Status};
+use super::markers::Marker;
 use super::os;
 use super::session::Session;
 use crate::instrument::abi::{LOG_WORDS, STATE_BYTES, Table};
@@ -28,7 +30,7 @@ pub struct Device {
     /// A table with no buffers, for launches that cannot need one.
     pub empty_table: u64,
     scanner: OnceLock<Option<Handle>>,
-    lanes: Mutex<FxHashMap<(Handle, Option<std::thread::ThreadId>), &'static Lane>>,
+    lanes: Mutex<FxHashMap<(Handle, Option<ThreadId>), &'static Lane>>,
 }
 
 /// Its address on the device, and what was last put there.
@@ -37,10 +39,9 @@ type TableCopy = (u64, Option<Arc<Table>>);
 /// One of the program's streams.
 pub struct Lane {
     pub stream: Handle,
-    /// The number of the last marked launch that finished, with its address on the device.
-    marker: Option<(&'static AtomicU64, u64)>,
-    /// The number of the last launch that was marked.
-    marked: AtomicU64,
+    /// For a thread's own default stream.
+    owner: Option<ThreadId>,
+    pub marker: Marker,
     /// By capacity. Stream order gives each launch its own content.
     tables: Mutex<FxHashMap<usize, TableCopy>>,
     /// The handle of the latest, and one more than the buffers' epoch that it was made for.
@@ -85,10 +86,11 @@ impl Device {
     pub fn lane(&self, stream: Handle) -> &'static Lane {
         let mut lanes = self.lanes.lock();
         let word = LOG_WORDS + 1 + lanes.len();
-        lanes.entry((stream, (stream == PER_THREAD_STREAM).then(|| std::thread::current().id()))).or_insert_with(|| {
-            let marker = self.log.get(word).map(|marker| (marker, self.log_address + 8 * word as u64));
-            let (marked, tables, latest_table) = Default::default();
-            Box::leak(Box::new(Lane { stream, marker, marked, tables, latest_table }))
+        let owner = (stream == PER_THREAD_STREAM).then(|| std::thread::current().id());
+        lanes.entry((stream, owner)).or_insert_with(|| {
+            let marker = Marker::new(self.log.get(word).map(|marker| (marker, self.log_address + 8 * word as u64)));
+            let (tables, latest_table) = Default::default();
+            Box::leak(Box::new(Lane { stream, owner, marker, tables, latest_table }))
         })
     }
 
@@ -98,23 +100,9 @@ impl Device {
 }
 
 impl Lane {
-    /// Has the device say when launch `number`, just queued, is over.
-    pub fn mark(&self, number: u64) {
-        if self.marker.is_some_and(|(_, address)| driver::write_in_order(self.stream, address, number).is_ok()) {
-            self.marked.store(number, Relaxed);
-        }
-    }
-
-    pub fn has_marker(&self) -> bool {
-        self.marker.is_some()
-    }
-
-    pub fn finished(&self) -> u64 {
-        self.marker.map_or(u64::MAX, |(marker, _)| marker.load(Acquire))
-    }
-
-    pub fn is_busy(&self) -> bool {
-        self.finished() < self.marked.load(Relaxed)
+    /// Whether the calling thread can name the stream.
+    pub fn is_within_reach(&self) -> bool {
+        self.owner.is_none_or(|owner| owner == std::thread::current().id())
     }
 
     /// The handle of a table that will be up to date for whatever is queued next.

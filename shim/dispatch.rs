@@ -12,16 +12,32 @@ use crate::stack::Event;
 pub const LEGACY_STREAM: Handle = 1;
 pub const PER_THREAD_STREAM: Handle = 2;
 
+/// What a function's name says about it, worked out once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// The runtime asks these around every call, and they would push all else out of the flight recorder.
+    Question,
+    Launch,
+    /// After it, the program may expect to see results.
+    Wait,
+    Other,
+}
+
 pub struct Call {
     /// With any version and stream suffix.
     symbol: &'static str,
+    pub role: Role,
     /// The hook has said why it failed.
     is_explained: Cell<bool>,
 }
 
 impl Call {
     pub fn new(symbol: &'static str) -> Self {
-        Self { symbol, is_explained: false.into() }
+        Self::with_role(symbol, Role::Other)
+    }
+
+    pub fn with_role(symbol: &'static str, role: Role) -> Self {
+        Self { symbol, role, is_explained: false.into() }
     }
 
     pub fn name(&self) -> &'static str {
@@ -50,20 +66,24 @@ impl Call {
 #[inline]
 pub fn run(
     call: Call,
-    arguments: Option<&[u64]>,
+    arguments: &[u64],
     hook: impl FnOnce(&'static Session, &Call) -> Status,
     unhooked: impl FnOnce() -> Status,
 ) -> Status {
     let mut result = None;
     let watched = |session: &'static Session| {
         session.guarded(|| {
-            let slot = (arguments.is_some() || !call.is_question()).then(|| record(session, &call, arguments));
+            let slot = (call.role != Role::Question).then(|| record(session, &call, arguments));
+            // A launch's hook knows better.
+            if matches!(call.role, Role::Wait | Role::Other) {
+                session.owed_markers.pay();
+            }
             let status = *result.insert(hook(session, &call));
             slot.into_iter().for_each(|slot| slot.finish(status.0));
             session.poll_device();
             if !status.is_ok() && !call.is_explained.get() {
                 session.call_failed(&call, status);
-            } else if session.zones.is_due() && call.may_have_waited() {
+            } else if call.role == Role::Wait && session.zones.is_due() {
                 session.scan_zones(false);
             }
         })
@@ -72,7 +92,7 @@ pub fn run(
     result.unwrap_or_else(unhooked)
 }
 
-fn record(session: &Session, call: &Call, arguments: Option<&[u64]>) -> recorder::Slot<'static> {
+fn record(session: &Session, call: &Call, arguments: &[u64]) -> recorder::Slot<'static> {
     static THREADS: AtomicU32 = AtomicU32::new(0);
     thread_local! {
         /// This thread's number, and how many calls it has made.
@@ -81,19 +101,29 @@ fn record(session: &Session, call: &Call, arguments: Option<&[u64]>) -> recorder
     let (thread, nth) = POSITION.get();
     let thread = if thread == 0 { THREADS.fetch_add(1, Relaxed) + 1 } else { thread };
     POSITION.set((thread, nth + 1));
-    recorder::begin(session.reporter.recorder(), thread, nth, os::ticks(), call.symbol, arguments.unwrap_or_default())
+    recorder::begin(session.reporter.recorder(), thread, nth, os::ticks(), call.symbol, arguments)
 }
 
-impl Call {
-    /// The runtime asks these around every call, and they would push all else out of the flight recorder.
-    fn is_question(&self) -> bool {
-        ["cuCtxGet", "cuDevice", "cuStreamGet", "cuStreamIs", "cuFuncGet", "cuKernelGet"]
-            .iter()
-            .any(|start| self.symbol.starts_with(start))
-    }
-
-    /// Whether the program may now expect to see results.
-    fn may_have_waited(&self) -> bool {
-        self.symbol.contains("Synchronize") || (self.symbol.starts_with("cuMemcpy") && !self.symbol.contains("Async"))
+impl Role {
+    pub fn of(symbol: &str) -> Self {
+        let starts_with = |starts: &[&str]| starts.iter().any(|start| symbol.starts_with(start));
+        match () {
+            () if starts_with(&[
+                "cuCtxGet",
+                "cuDeviceGet",
+                "cuStreamGet",
+                "cuStreamIs",
+                "cuFuncGet",
+                "cuKernelGet",
+            ]) =>
+            {
+                Self::Question
+            }
+            () if symbol.starts_with("cuLaunch") && !symbol.starts_with("cuLaunchHostFunc") => Self::Launch,
+            () if symbol.contains("Synchronize") || (symbol.starts_with("cuMemcpy") && !symbol.contains("Async")) => {
+                Self::Wait
+            }
+            () => Self::Other,
+        }
     }
 }

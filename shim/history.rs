@@ -1,5 +1,6 @@
 //! The latest launches that a report may have to name.
 
+use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::device::Lane;
 use super::kernels::Loaded;
+use super::os;
 use crate::finding::Launch;
 use crate::launch::Shape;
 use crate::stack::Stack;
@@ -33,6 +35,8 @@ pub struct Record {
     pub is_watched: bool,
     /// The device looked at its buffers' red zones right after it.
     pub is_looked_after: bool,
+    /// Its marker may only follow some repeats of it.
+    pub shares_marker: bool,
 }
 
 /// Each with the parameter that it is part of.
@@ -54,6 +58,11 @@ impl Default for History {
 }
 
 impl Record {
+    /// All that a report says about the launch, but its number.
+    pub fn likeness(&self) -> impl Hash {
+        (Arc::as_ptr(&self.loaded), self.shape, self.stack, &self.words[..])
+    }
+
     pub fn launch(&self) -> Launch<'_> {
         Launch {
             kernel: &self.loaded.name,
@@ -81,8 +90,9 @@ impl History {
     }
 
     pub fn push(&self, record: Record) {
-        let mut slot = self.ring[record.number as usize % REMEMBERED].lock();
-        *slot = Some(record);
+        let position = record.number as usize;
+        *self.ring[position % REMEMBERED].lock() = Some(record);
+        os::prefetch(&self.ring[(position + 1) % REMEMBERED]);
     }
 
     /// For a launch that the driver refused.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::api::{self, Hook};
-use super::dispatch::{self, Call};
+use super::dispatch::{self, Call, Role};
 use super::ffi::{Ptr, Status};
 use super::os;
 use super::session::Session;
@@ -87,6 +87,7 @@ pub(super) use with_any_arguments;
 /// A function that has no hook.
 struct Observed {
     name: String,
+    role: Role,
     address: usize,
     callee: OnceLock<usize>,
 }
@@ -103,28 +104,29 @@ macro_rules! define_observer {
 
         /// Calls a driver function that has no hook, and sees its result.
         #[inline(never)]
-        pub fn forward(name: &'static str, real: Option<usize>, [$($argument),*]: [usize; 16]) -> Status {
+        pub fn forward(call: Call, real: Option<usize>, [$($argument),*]: [usize; 16]) -> Status {
             let Some(real) = real else { return Status::NOT_FOUND };
             // SAFETY: see `with_any_arguments`.
             let real = unsafe { std::mem::transmute::<usize, extern "C" fn($(define_observer!(@word $argument)),*) -> Status>(real) };
-            let watch = |session: &Session, _: &Call| (note_if_launch(session, name), real($($argument),*)).1;
-            dispatch::run(Call::new(name), None, watch, || real($($argument),*))
+            let watch = |session: &Session, call: &Call| (note_if_launch(session, call), real($($argument),*)).1;
+            dispatch::run(call, &[], watch, || real($($argument),*))
         }
     };
     (@word $argument:ident) => { usize };
 }
 with_any_arguments!(define_observer!());
 
-fn note_if_launch(session: &Session, name: &str) {
-    if name.starts_with("cuLaunch") && !name.starts_with("cuLaunchHostFunc") {
-        session.reporter.gap(None, format!("launches through this form of {name} are not checked"));
+fn note_if_launch(session: &Session, call: &Call) {
+    if call.role == Role::Launch {
+        session.owed_markers.pay();
+        session.reporter.gap(None, format!("launches through this form of {} are not checked", call.name()));
     }
 }
 
 #[inline(never)]
 fn observe_slot(slot: usize, arguments: [usize; 16]) -> Status {
-    let Observed { name, address, callee } = OBSERVED[slot].wait();
-    forward(name, Some(*callee.get_or_init(|| os::past_hook(*address))), arguments)
+    let Observed { name, role, address, callee } = OBSERVED[slot].wait();
+    forward(Call::with_role(name, *role), Some(*callee.get_or_init(|| os::past_hook(*address))), arguments)
 }
 
 /// A wrapper that only watches the result, so that every call's failure is seen.
@@ -142,6 +144,7 @@ pub fn observe(name: &str, real: usize) -> Option<usize> {
     let slot = *slots.entry(real).or_insert(count);
     OBSERVED.get(slot)?.get_or_init(|| Observed {
         name: base_name(name).into(),
+        role: Role::of(name),
         address: real,
         callee: OnceLock::new(),
     });

@@ -221,6 +221,7 @@ pub struct ThreadState {
 pub struct Scratch {
     pub workspace: Workspace,
     pub lanes: FxHashMap<(u64, Handle), &'static Lane>,
+    pub run: super::markers::Run,
     pub seen_pointers: super::zones::SeenPointers,
 }
 

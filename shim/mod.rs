@@ -19,6 +19,7 @@ mod interpose;
 mod kernels;
 #[cfg(unix)]
 mod linux;
+mod markers;
 mod modules;
 mod nvrtc;
 mod os;

@@ -34,6 +34,15 @@ pub fn ticks() -> u64 {
     unsafe { std::arch::x86_64::_rdtsc() }
 }
 
+/// Starts bringing the value into the processor's cache.
+pub fn prefetch<T>(value: &T) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    for offset in (0..size_of::<T>()).step_by(64) {
+        // SAFETY: every x86-64 processor has the instruction, and it changes nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast::<i8>().wrapping_add(offset)) };
+    }
+}
+
 /// Only for `cuguard doctor`.
 pub fn load_driver() -> Option<()> {
     // SAFETY: runs the driver's own initialisers, as any CUDA program does.

@@ -10,6 +10,7 @@ use super::failures::Failures;
 use super::faults::Faults;
 use super::history::History;
 use super::hooks::graphs::Graphs;
+use super::markers::Debts;
 use super::modules::Modules;
 use super::pool_uses::PoolUses;
 use super::reporter::{self, Reporter};
@@ -34,6 +35,7 @@ pub struct Session {
     pub modules: Modules,
     pub graphs: Graphs,
     pub history: History,
+    pub owed_markers: Debts,
     pub faults: Faults,
     pub failures: Failures,
     pub zones: Zones,
@@ -91,6 +93,7 @@ impl Session {
             modules: Modules::default(),
             graphs: Graphs::default(),
             history: History::default(),
+            owed_markers: Debts::default(),
             faults: Faults::default(),
             failures: Failures::default(),
             zones: Zones::default(),

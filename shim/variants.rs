@@ -78,7 +78,8 @@ impl Memo {
         is_cooperative: bool,
     ) -> Result<&Arc<Variant>, WhyWatched> {
         let room_for = |blocks| context.limits.registers_for(shape.threads_per_block().next_multiple_of(32) * blocks);
-        let (own_registers, whole_grid) = (self.limits.registers, room_for(shape.blocks().div_ceil(context.multiprocessors.into())));
+        let (own_registers, whole_grid) =
+            (self.limits.registers, room_for(shape.blocks().div_ceil(context.multiprocessors.into())));
         let most_registers = if is_cooperative { whole_grid } else { room_for(1) }.max(own_registers);
         let is_small = whole_grid >= registers_at_no_cost(own_registers + SPARE_REGISTERS);
         let need = Need { session, context, loaded: &self.loaded, plan, own_registers, most_registers, is_small };

@@ -12,8 +12,13 @@ use cuguard::ptx::Module;
 use support::generator::{Generated, Route};
 use support::{assemble, compile, cuguard, fixture, nvcc, outcome, succeed};
 
-const HALTING: Policy =
-    Policy { halts: true, pointers: Pointers::Starts, max_registers: Some(64), is_for_small_grid: true, has_tailored_calls: true };
+const HALTING: Policy = Policy {
+    halts: true,
+    pointers: Pointers::Starts,
+    max_registers: Some(64),
+    is_for_small_grid: true,
+    has_tailored_calls: true,
+};
 const GOING_ON: Policy = Policy { halts: false, pointers: Pointers::Any, is_for_small_grid: false, ..HALTING };
 
 struct Analysed {

@@ -173,6 +173,7 @@ impl KernelWork {
             node: Some(position),
             is_watched: false,
             is_looked_after: false,
+            shares_marker: false,
         }
     }
 

@@ -1,6 +1,9 @@
 //! A launch: validate it, choose its tier, and dispatch it.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
+
+use rustc_hash::FxBuildHasher;
 
 use crate::finding::Launch;
 use crate::kernel::{Kernel, WhyWatched};
@@ -60,7 +63,10 @@ struct Dispatch<'d> {
 }
 
 pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Submit) -> Status {
-    let original = || submit(request.function, request.arguments);
+    let original = || {
+        session.owed_markers.pay();
+        submit(request.function, request.arguments)
+    };
     let Some(context) = session.context() else { return original() };
     with_thread_state(|state| {
         let Some((memo, scratch)) = state.memo(session, context, request.function) else { return original() };
@@ -137,6 +143,7 @@ impl Memo {
             node: None,
             is_watched: false,
             is_looked_after: false,
+            shares_marker: false,
         }
     }
 
@@ -164,6 +171,7 @@ impl Dispatch<'_> {
         let kernel = memo.kernel(session);
         let is_filtered = matches!(kernel, Err(WhyWatched::Filtered)) || !session.takes_turn();
         let kernel = if is_filtered { Err(WhyWatched::Filtered) } else { kernel }?;
+        session.owed_markers.pay();
         let arguments = request.arguments.laid_out(&kernel.parameter_offsets).ok_or(WhyWatched::OddArguments)?;
         let seen = Seen { session, context, replayed: None };
         let (plan, tier) = memo.plan(seen, &kernel, &request.shape, &arguments, &mut scratch.workspace);
@@ -226,16 +234,25 @@ impl Dispatch<'_> {
             (*why != WhyWatched::Filtered).then(|| scratch.lane(session, context, request.stream).ok()).flatten();
         let words = memo.loaded.argument_words(request.arguments);
         let record = Record { lane, is_watched: true, ..memo.record(self.number, request.shape, words) };
-        let mut look = Look::default();
+        let (mut look, mut shares_marker) = (Look::default(), false);
         if let Some(lane) = lane {
+            let likeness = FxBuildHasher.hash_one((std::ptr::from_ref(lane), record.likeness()));
+            // A launch that is timed needs a marker of its own.
+            shares_marker =
+                scratch.run.extend(&session.owed_markers, lane, likeness) && !session.times_launches(context);
             session.expose_zones(context, lane, &record, &mut scratch.seen_pointers);
             look = session.plan_look(context, &record, memo.watched_launches);
             memo.watched_launches += 1;
+        } else {
+            session.owed_markers.pay();
         }
-        session.history.push(Record { is_looked_after: !look.is_empty(), ..record });
+        session.history.push(Record { is_looked_after: !look.is_empty(), shares_marker, ..record });
         let status = (self.submit)(request.function, request.arguments);
         lane.filter(|_| status.is_ok()).and_then(|lane| look.queue(context, lane, self.number));
-        self.finish(status, lane);
+        match lane.filter(|_| shares_marker && status.is_ok()) {
+            Some(lane) => session.owed_markers.owe(context, lane, self.number),
+            None => self.finish(status, lane),
+        }
         if status.is_ok() {
             memo.loaded.announce_watched(session, why);
         }

@@ -11,8 +11,13 @@ use cuguard::source::demangle;
 use super::input::Input;
 
 /// The usual case at run time.
-const POLICY: Policy =
-    Policy { halts: true, pointers: Pointers::Starts, max_registers: None, is_for_small_grid: false, has_tailored_calls: false };
+const POLICY: Policy = Policy {
+    halts: true,
+    pointers: Pointers::Starts,
+    max_registers: None,
+    is_for_small_grid: false,
+    has_tailored_calls: false,
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -25,6 +25,8 @@ pub struct Death<'d> {
     pub error: String,
     /// Oldest first.
     pub running: &'d [Launch<'d>],
+    /// The oldest cannot be told from the launches right after it, if they are like it.
+    pub may_be_a_repeat: bool,
     /// Words of the oldest one's arguments, each with its parameter.
     pub arguments: &'d [(u16, u64)],
     pub ran_for: Option<Duration>,
@@ -67,7 +69,10 @@ impl Narrator<'_> {
             [] => {
                 self.called_from(Finding::error(kind, format!("work on the device {happened}")), &death.surfaced.stack)
             }
-            [only] => self.launched(Finding::error(kind, format!("launch {} {happened}", only.number)), only),
+            [only] => {
+                let doubt = if death.may_be_a_repeat { ", or a repeat of it soon after," } else { "" };
+                self.launched(Finding::error(kind, format!("launch {}{doubt} {happened}", only.number)), only)
+            }
             [oldest, others @ ..] => {
                 let message = format!("one of {} launches that were running {happened}", death.running.len());
                 self.launched(Finding::error(kind, message), oldest).note("also running", list(others))

@@ -98,7 +98,9 @@ impl Emitter<'_, '_> {
         let (access, instruction) = self.leader(group);
         let root = self.facts.origins.of(access.address, access.space.into()).map(|origin| origin.root);
         let gated = root.zip(group.span.as_ref());
-        if let Some(passes) = gated.and_then(|(root, span)| self.check_node(root).or_else(|| self.gate_index(root, access, span))) {
+        if let Some(passes) =
+            gated.and_then(|(root, span)| self.check_node(root).or_else(|| self.gate_index(root, access, span)))
+        {
             return passes;
         }
         let (base, offset) = match self.values.base_and_offset(access.address) {

@@ -187,7 +187,12 @@ impl Emitter<'_, '_> {
     }
 
     /// For an [`Element`] of an array that the PTX declares: its index, and the first and the last that pass.
-    pub(super) fn fixed_indices(&self, root: ValueId, access: &Access, span: &Range<i64>) -> Option<(ValueId, [i64; 2])> {
+    pub(super) fn fixed_indices(
+        &self,
+        root: ValueId,
+        access: &Access,
+        span: &Range<i64>,
+    ) -> Option<(ValueId, [i64; 2])> {
         let (Element { index, signed, scale, .. }, span) = self.as_aligned_element(root, access, span)?;
         Some((index, indices([-span.start, self.fixed_size(root, access.align)? - span.end], scale, signed)))
     }

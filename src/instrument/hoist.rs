@@ -98,7 +98,9 @@ impl Emitter<'_, '_> {
                 continue;
             }
             if indexed.and_then(|(index, limits)| planner.assume_between(index, limits)).is_none() {
-                let Some(ends) = planner.sweep(access.address, if is_kept { 1 } else { access.align }) else { continue };
+                let Some(ends) = planner.sweep(access.address, if is_kept { 1 } else { access.align }) else {
+                    continue;
+                };
                 let stride = planner.stride(access.address).and_then(|stride| planner.values.as_constant(stride));
                 let ascends = stride.map(|stride| stride >= 0);
                 ranges.push(Swept { root, ends, ascends, span, align: if is_kept { access.align } else { 1 } });
@@ -109,7 +111,13 @@ impl Emitter<'_, '_> {
         planner.assumptions.dedup();
         let assumptions = planner.assumptions;
         let unbranched = self.plan_unbranched(id, &covered);
-        (!covered.is_empty() || unbranched.is_some()).then_some(Hoist { assumptions, ranges, last, covered, unbranched })
+        (!covered.is_empty() || unbranched.is_some()).then_some(Hoist {
+            assumptions,
+            ranges,
+            last,
+            covered,
+            unbranched,
+        })
     }
 }
 

@@ -42,8 +42,11 @@ impl Emitter<'_, '_> {
     pub(super) fn find_chains(&self) -> Option<Chains> {
         let holders = FxHashMap::from_iter(self.roots.iter().filter_map(|&root| Some((root, self.holder_of(root)?))));
         (!holders.is_empty()).then_some(())?;
-        let merges = || self.roots.iter().flat_map(|&root| self.facts.sources(root).into_iter().map(move |source| (source, root)));
-        let all = DiGraphMap::<_, ()>::from_edges(merges().chain(holders.iter().map(|(&link, &holder)| (holder, link))));
+        let merges = || {
+            self.roots.iter().flat_map(|&root| self.facts.sources(root).into_iter().map(move |source| (source, root)))
+        };
+        let all =
+            DiGraphMap::<_, ()>::from_edges(merges().chain(holders.iter().map(|(&link, &holder)| (holder, link))));
         let cycles = petgraph::algo::kosaraju_scc(&all).into_iter().filter(|members| members.len() > 1);
         let links = FxHashMap::from_iter(cycles.flatten().filter_map(|root| Some((root, *holders.get(&root)?))));
 
@@ -56,7 +59,9 @@ impl Emitter<'_, '_> {
         }
         let roots = FxHashSet::from_iter(nodes.keys().copied());
         // A merge is looked up by its own value, so that must be the link's.
-        let is_unmoved = |&input: &ValueId| self.facts.origins.root(input).is_none_or(|root| root == input || !roots.contains(&root));
+        let is_unmoved = |&input: &ValueId| {
+            self.facts.origins.root(input).is_none_or(|root| root == input || !roots.contains(&root))
+        };
         let can_look_up = |root: &ValueId| match self.values[*root].value {
             Value::Phi(phi) => self.values.phis[phi].inputs.iter().all(is_unmoved),
             _ => links.contains_key(root),
@@ -66,7 +71,10 @@ impl Emitter<'_, '_> {
         for access in &self.facts.ssa.accesses {
             let root = self.facts.origins.root(access.address);
             if let Some((root, node)) = root.and_then(|root| Some((root, nodes.get_mut(&root)?))) {
-                *node = Node { bytes: node.bytes.max(self.end_of_field(root, access)?), align: node.align.max(access.align) };
+                *node = Node {
+                    bytes: node.bytes.max(self.end_of_field(root, access)?),
+                    align: node.align.max(access.align),
+                };
             }
         }
         Some(Chains { links, nodes })
@@ -74,7 +82,8 @@ impl Emitter<'_, '_> {
 
     fn end_of_field(&self, root: ValueId, access: &Access) -> Option<i64> {
         let form = &self.facts.forms[access.address];
-        let is_field = form.terms[..] == [(root, 1)] && form.constant >= 0 && form.constant % i64::from(access.align) == 0;
+        let is_field =
+            form.terms[..] == [(root, 1)] && form.constant >= 0 && form.constant % i64::from(access.align) == 0;
         form.constant.checked_add(self.span_of(access)?.end).filter(|&end| is_field && end <= MAX_NODE_BYTES)
     }
 
@@ -100,7 +109,8 @@ impl Emitter<'_, '_> {
     pub(super) fn resolve_bounds(&mut self, access: &Access) -> Option<Temp> {
         let root = self.facts.origins.root(access.address).filter(|&root| self.chains.has_node(root))?;
         let (pointer, limits, done) = (self.value(root), self.limits(root), self.out.new_label("resolved"));
-        let is_own = self.out.compute(1, "setp.ne.u32", format_args!("{}, {}", limits.leeway, Leeway::Unresolved as u32));
+        let is_own =
+            self.out.compute(1, "setp.ne.u32", format_args!("{}, {}", limits.leeway, Leeway::Unresolved as u32));
         put!(self.out, "@{is_own} bra {done};");
         self.find_in_table(pointer, limits, &done);
         self.out.label(done);

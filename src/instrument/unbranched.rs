@@ -22,7 +22,8 @@ const MAX_UNROLLED: usize = 64;
 impl Emitter<'_, '_> {
     /// In a large grid, there are no registers for more loads in flight, and other warps hide the wait.
     pub(super) fn is_worth_unrolling(&self, blocks: Range<BlockId>) -> bool {
-        let lines = self.facts.flow.blocks[blocks].iter().flat_map(|block| self.function.instructions(block.lines.clone()));
+        let lines =
+            self.facts.flow.blocks[blocks].iter().flat_map(|block| self.function.instructions(block.lines.clone()));
         self.unit.policy.is_for_small_grid && lines.count() <= MAX_UNROLLED
     }
 
@@ -57,9 +58,13 @@ impl Emitter<'_, '_> {
             let load = |this: &mut Self, instruction: &Instruction, group: &Group, passes| {
                 this.emit_harmless_load(instruction, group, passes, body.len() > 1);
             };
-            self.emit_fast_form(segment, load, |this, all| put!(this.out, "and.pred {all_passed}, {all_passed}, {all};"));
+            self.emit_fast_form(segment, load, |this, all| {
+                put!(this.out, "and.pred {all_passed}, {all_passed}, {all};")
+            });
             let branches = self.function.instructions(segment.lines.end..self.facts.flow.blocks[block].lines.end);
-            branches.filter(|_| block + 1 < header + body.len()).for_each(|(line, branch)| self.emit_plain(line, branch));
+            branches
+                .filter(|_| block + 1 < header + body.len())
+                .for_each(|(line, branch)| self.emit_plain(line, branch));
         }
         put!(self.out, "}}");
         self.out.cut(start)
@@ -90,7 +95,8 @@ impl Emitter<'_, '_> {
     fn clamp_for(&mut self, group: &Group) -> Option<(ValueId, Passing)> {
         let access = self.leader(group).0;
         let root = self.facts.origins.of(access.address, access.space.into())?.root;
-        let has_elements = group.members.iter().all(|&member| self.as_element(root, &self.facts.ssa.accesses[member]).is_some());
+        let has_elements =
+            group.members.iter().all(|&member| self.as_element(root, &self.facts.ssa.accesses[member]).is_some());
         Some((root, self.passing(root, access, group.span.as_ref().filter(|_| has_elements)?)?))
     }
 

@@ -107,13 +107,15 @@ impl Writer {
     /// Takes out the main path from `start` on. A moment right there stays.
     pub fn cut(&mut self, start: usize) -> Piece {
         let kept = self.moments[0].partition_point(|&(position, ..)| position <= start);
-        let moments = self.moments[0].drain(kept..).map(|(position, moment, register)| (position - start, moment, register));
+        let moments =
+            self.moments[0].drain(kept..).map(|(position, moment, register)| (position - start, moment, register));
         Piece { moments: moments.collect(), text: self.text[0].split_off(start) }
     }
 
     pub fn paste(&mut self, Piece { text, moments }: &Piece) {
         let start = self.text[0].len();
-        self.moments[0].extend(moments.iter().map(|&(position, moment, register)| (start + position, moment, register)));
+        self.moments[0]
+            .extend(moments.iter().map(|&(position, moment, register)| (start + position, moment, register)));
         self.text[0].push_str(text);
     }
 

@@ -9,7 +9,7 @@ use std::fmt;
 pub use limits::{DeviceLimits, KernelLimits, Violation, registers_at_no_cost};
 pub use planner::{Arguments, BufferView, Plan, Planner};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shape {
     pub grid: [u32; 3],
     pub block: [u32; 3],

@@ -80,8 +80,17 @@ pub struct Memory {
     quarantined_bytes: u64,
     padding: padding::Budget,
     pub blocks: blocks::Blocks,
+    /// Room for [`Self::declare_all`] to work in.
+    reuses: rustc_hash::FxHashMap<u64, Reuse>,
     /// The latest allocation that failed, with its size.
     pub failed_allocation: Option<(Event, u64)>,
+}
+
+/// Among some declarations for one start, counted from one: the last free, and the last that an allocation follows.
+#[derive(Default)]
+struct Reuse {
+    freed_at: u32,
+    over_at: u32,
 }
 
 fn entry_at(entries: &BTreeMap<u64, Entry>, address: u64) -> Option<&Entry> {
@@ -102,8 +111,24 @@ impl Memory {
             .map(|whole| self.blocks.find(address).filter(|_| whole.freed.is_none()).unwrap_or(whole))
     }
 
+    /// Takes the declarations, oldest first. A block that was freed, and whose start was then used again, is skipped.
+    pub fn declare_all(&mut self, declarations: &mut Vec<Declaration>) {
+        let mut reuses = std::mem::take(&mut self.reuses);
+        for (block, count) in declarations.iter().zip(1..) {
+            let Reuse { freed_at, over_at } = reuses.entry(block.start).or_default();
+            if block.size == 0 { *freed_at = count } else { *over_at = *freed_at }
+        }
+        for (block, count) in declarations.drain(..).zip(1..) {
+            if block.is_captured || count > reuses[&block.start].over_at {
+                self.declare(block);
+            }
+        }
+        reuses.clear();
+        self.reuses = reuses;
+    }
+
     /// A block outside any live buffer is ignored: cuguard could not tell when its memory goes.
-    pub fn declare(&mut self, Declaration { start, size, reserved, event, is_captured, launches }: Declaration) {
+    fn declare(&mut self, Declaration { start, size, reserved, event, is_captured, launches }: Declaration) {
         let end = start.checked_add(size.max(reserved));
         if size == 0 {
             self.blocks.free(start, event);
@@ -290,13 +315,13 @@ impl Memory {
             self.find(pointer - 1).is_some_and(|before| before.buffer.range().end == pointer && before.freed.is_none())
         };
         let is_certain =
-            pointer == buffer.start && !matches!(buffer.kind, Kind::Mapped | Kind::GraphOwned) && !is_an_end();
+            || pointer == buffer.start && !matches!(buffer.kind, Kind::Mapped | Kind::GraphOwned) && !is_an_end();
         let leeway = match buffer.kind {
             // The rest of the host's memory may be registered piecemeal, or reachable anyway.
             Kind::Registered if pointer != buffer.start => Leeway::Untracked,
             // The device's table has no blocks, so leeway would allow the whole pool.
             Kind::PoolBlock => Leeway::None,
-            _ if is_certain => Leeway::None,
+            _ if is_certain() => Leeway::None,
             _ => Leeway::LiveBuffers,
         };
         Some(Bounds { range: entry.live(), leeway })
