@@ -43,6 +43,7 @@ int main(int argc, char **argv) {
   repeat("checked-launch", [&] { touch_indirectly<<<1, 32>>>(out, index); });
   repeat("counting-argument", [&] { touch<<<1, 32>>>(out, counter++ % span); });
   repeat("random-argument", [&] { touch<<<1, 32>>>(out, generator() % span); });
+  repeat("two-kernels-in-turn", [&] { counter++ % 2 ? empty<<<1, 32>>>() : touch<<<1, 32>>>(out, 0); });
   report("8-threads", calls, [&] {
     std::vector<std::thread> threads;
     for (int t = 0; t < 8; t++)

@@ -60,17 +60,16 @@ def ratios(title: str, commands: dict[str, list[str]], rounds: int, has_mean: bo
     return not wrong
 
 
-def host(tools: dict[str, list[str]], program: str, rounds: int) -> None:
-    results = best_of_rounds(
-        {name: [*tool, program, "400" if name == SANITIZER else "20000"] for name, tool in tools.items()}, rounds
-    )
+def host(commands: dict[str, list[str]], rounds: int) -> None:
+    calls = {name: [*command, "400" if name == SANITIZER else "20000"] for name, command in commands.items()}
+    results = best_of_rounds(calls, rounds)
     table("one call", results, lambda own, base: f"{own - base:+.2f} µs ({own / base:.2f}x)")
 
 
-def start_up(tools: dict[str, list[str]], program: str, folder: Path) -> None:
+def start_up(tools: dict[str, list[str]], program: str, folder: Path, rounds: int) -> None:
     """Rounds alternate between the tools, since a driver's start-up time drifts."""
     seconds: dict[tuple[str, str], list[float]] = {}
-    for attempt in range(5):
+    for attempt in range(rounds):
         for name, tool in tools.items():
             cache = str(folder / f"cache-{attempt}-{len(seconds)}-{name.replace(' ', '')}")
             for state in ("cold cache", "warm cache"):
@@ -96,18 +95,20 @@ def main() -> int:
     tools = {**plain, "cuguard --no-proofs": [args.cuguard, "run", "--no-proofs", "--"], **sanitizer}
     are_equal = []
     with tempfile.TemporaryDirectory() as folder:
-        kernels, calls = (f"{folder}/{name}" for name in ("kernels", "host"))
-        for program in (kernels, calls) if {*args.only} - {"triton", "training"} else ():
-            source = str(HERE / f"{Path(program).name}.cu")
-            run(["nvcc", "-O2", "-std=c++17", "-arch=native", "-lineinfo", source, "-o", program])
+        kernels, calls, without_ptx = (f"{folder}/{name}" for name in ("kernels", "host", "host-without-ptx"))
+        builds = [(kernels, "kernels.cu", ["-lineinfo"]), (calls, "host.cu", ["-lineinfo"]), (without_ptx, "host.cu", [])]
+        for program, source, flags in builds if {*args.only} - {"triton", "training"} else ():
+            run(["nvcc", "-O2", "-std=c++17", "-arch=native", *flags, str(HERE / source), "-o", program])
         for size in (size for size in sizes if size in args.only):
             commands = {name: [*tool, kernels, size] for name, tool in tools.items()}
             are_equal.append(ratios(f"{size} inputs", commands, args.rounds))
         if "host" in args.only:
-            # A time limit has every launch marked, as those of kernels with no PTX always are.
-            host({**tools, "cuguard, marked": [args.cuguard, "run", "--watchdog", "1h", "--"]}, calls, args.rounds)
+            commands = {name: [*tool, calls] for name, tool in tools.items()}
+            commands["cuguard, no PTX"] = [*plain["cuguard"], without_ptx]
+            commands["cuguard --watchdog"] = [args.cuguard, "run", "--watchdog", "1h", "--", calls]
+            host(commands, args.rounds)
         if "start-up" in args.only:
-            start_up(plain, calls, Path(folder))
+            start_up(plain, calls, Path(folder), 4 * args.rounds)
     if "triton" in args.only:
         script = [sys.executable, str(HERE / "triton_kernels.py")]
         commands = {name: [*tool, *script] for name, tool in {**plain, **sanitizer}.items()}

@@ -162,8 +162,11 @@ pub const VACANT: u64 = 1;
 /// How far past its own slot a start may be put. The hash has this many more slots, and the last stays vacant.
 const MAX_PROBES: usize = 8;
 pub const TABLE_HEADER_BYTES: usize = 32;
+/// After the header, kernels keep the bounds that their searches found for pointers into the middle of a buffer.
+pub const HINT_SLOTS: usize = 128;
+pub const HASH_AT: usize = TABLE_HEADER_BYTES + 16 * HINT_SLOTS;
 
-/// The buffers as the device searches them: a header, a hash of live buffers by their start, and all of them in order.
+/// The buffers as the device searches them: a header, hints, a hash of live buffers by their start, and all in order.
 pub struct Table {
     pub words: Vec<u64>,
     hash_bits: u32,
@@ -174,7 +177,7 @@ impl Table {
     pub fn new(entries: &[TableEntry], floor: u64, trusts_heap: bool) -> Self {
         let count = entries.len() + 2;
         let hash_bits = (count * SLOTS_PER_ENTRY).next_power_of_two().trailing_zeros();
-        let entries_at = TABLE_HEADER_BYTES + (16 << hash_bits) + 16 * MAX_PROBES;
+        let entries_at = HASH_AT + (16 << hash_bits) + 16 * MAX_PROBES;
         let mut words = vec![(count - 1) as u64 | (entries_at as u64) << 32, floor, trusts_heap.into(), 0];
         words.resize(entries_at / 8, VACANT);
         let ends_before = std::iter::once(0).chain(entries.iter().map(|entry| entry.live.end));
@@ -183,7 +186,7 @@ impl Table {
             entries.iter().zip(ends_before).filter(|(entry, end)| !entry.live.is_empty() && entry.live.start != *end)
         {
             let slot = ((live.start >> 8) as u32).wrapping_mul(HASH_FACTOR) >> (32 - hash_bits);
-            let slots = words[TABLE_HEADER_BYTES / 8..].as_chunks_mut().0[slot as usize..].iter_mut();
+            let slots = words[HASH_AT / 8..].as_chunks_mut().0[slot as usize..].iter_mut();
             slots
                 .take(MAX_PROBES)
                 .filter(|slot| slot[0] == VACANT)
@@ -199,7 +202,7 @@ impl Table {
 
     /// The most bytes that a table with this hash can take.
     pub fn capacity(&self) -> usize {
-        TABLE_HEADER_BYTES + 16 * MAX_PROBES + ((16 + 24 / SLOTS_PER_ENTRY) << self.hash_bits)
+        HASH_AT + 16 * MAX_PROBES + ((16 + 24 / SLOTS_PER_ENTRY) << self.hash_bits)
     }
 
     /// What kernels get for a copy at `address`, whose low bits are free to hold the hash's shift.

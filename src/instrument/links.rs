@@ -112,7 +112,7 @@ impl Emitter<'_, '_> {
         let is_own =
             self.out.compute(1, "setp.ne.u32", format_args!("{}, {}", limits.leeway, Leeway::Unresolved as u32));
         put!(self.out, "@{is_own} bra {done};");
-        self.find_in_table(pointer, limits, &done);
+        self.find_in_table(root, pointer, limits, &done);
         self.out.label(done);
         self.check_node(root)
     }

@@ -14,6 +14,7 @@ mod gates;
 mod hints;
 mod hoist;
 mod links;
+mod lookups;
 mod print;
 mod runs;
 mod segments;
