@@ -9,8 +9,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 GROWTH = 10
 MOST_GROWTH = 3 * GROWTH
@@ -62,14 +64,21 @@ CASES = [
 ]
 
 
-def cost(command: list[str]) -> tuple[float, int]:
-    """The least processor time of three runs in seconds, and the peak memory in KiB."""
+class Cost(NamedTuple):
+    seconds: float
+    processor_seconds: float
+    kibibytes: int
+
+
+def cost(command: list[str]) -> Cost:
+    """The fastest of three runs."""
     samples = []
     for _ in range(3):
+        began = time.perf_counter()
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
         if status:
             sys.exit(f"{' '.join(command)} failed")
-        samples.append((usage.ru_utime + usage.ru_stime, usage.ru_maxrss))
+        samples.append(Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss))
     return min(samples)
 
 
@@ -83,10 +92,11 @@ def main() -> bool:
             for scale in (1, GROWTH):
                 sizes.append(path.write_text(make(scale)) / 1e6)
                 costs.append(cost([sys.argv[1], *command.split(), str(path)]))
-            (time, memory), (more_time, more_memory) = costs
-            figures = f"{sizes[0]:.1f} | {1000 * time:.0f} | {1000 * more_time:.0f} | {sizes[1] / more_time:.0f}"
-            print(f"| `{command}` | {shape} | {figures} | {more_memory >> 10} |")
-            is_superlinear |= more_time > MOST_GROWTH * time or more_memory > MOST_GROWTH * memory
+            small, large = costs
+            figures = f"{sizes[0]:.1f} | {1000 * small.seconds:.0f} | {1000 * large.seconds:.0f}"
+            print(f"| `{command}` | {shape} | {figures} | {sizes[1] / large.seconds:.0f} | {large.kibibytes >> 10} |")
+            is_superlinear |= large.processor_seconds > MOST_GROWTH * small.processor_seconds
+            is_superlinear |= large.kibibytes > MOST_GROWTH * small.kibibytes
     return is_superlinear
 
 

@@ -1,5 +1,7 @@
 // Kernels whose addresses and branches depend on data, so that warps diverge and few accesses can be proved.
 #pragma once
+#include <utility>
+
 #include "bench.h"
 
 __global__ void neighbour_forces(float4 *force, const float4 *position, const int *counts, const int *neighbours, int n) {
@@ -139,6 +141,19 @@ __global__ void find_roots(int *roots, const int *parents, int n) {
   roots[i] = at;
 }
 
+struct Item {
+  const Item *next;
+  float value;
+};
+
+__global__ void sum_lists(float *out, const Item *const *heads, int n) {
+  int i = GID;
+  if (i >= n) return;
+  float sum = 0;
+  for (const Item *at = heads[i]; at; at = at->next) sum += at->value;
+  out[i] = sum;
+}
+
 inline void measure_irregular(int n, int side) {
   const int rows = n / 16;
   const std::vector<int> ragged = ragged_rows(rows);
@@ -184,4 +199,13 @@ inline void measure_irregular(int n, int side) {
   for (int node = 1; node < n / 4; node++) forest[node] = generator() % node;
   counts = zeros<int>(n / 4), index = upload(forest);
   measure("find-roots", counts, n / 4, [&] { find_roots<<<blocks(n / 4), 256>>>(counts, index, n / 4); });
+
+  std::vector<Item> items(4 * rows);
+  std::vector<const Item *> firsts(rows);
+  Item *pool = zeros<Item>(items.size());
+  for (size_t i = 0; i < items.size(); i++) items[i] = {std::exchange(firsts[generator() % rows], pool + i), float(i % 7)};
+  cudaMemcpy(pool, items.data(), items.size() * sizeof(Item), cudaMemcpyHostToDevice);
+  const Item **heads = upload(firsts);
+  out = zeros<float>(rows);
+  measure("linked-lists", out, rows, [&] { sum_lists<<<blocks(rows), 256>>>(out, heads, rows); });
 }

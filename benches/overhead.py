@@ -3,6 +3,7 @@
 
 import argparse
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+
+from commands import cost
 
 HERE = Path(__file__).resolve().parent
 SANITIZER = "compute-sanitizer"
@@ -82,8 +85,29 @@ def start_up(tools: dict[str, list[str]], program: str, folder: Path, rounds: in
     table("start-up", results, lambda own, base: f"{(own - base) / 1000:+.0f} ms")
 
 
+def rewriting(cuguard: str, folder: Path) -> None:
+    """On copies of the benchmark's kernels, which are dense with accesses, and on Thrust's and CUB's."""
+    path, compile_to_ptx = folder / "input.ptx", ["nvcc", "-O2", "-std=c++17", "-arch=sm_90", "-lineinfo", "-ptx"]
+    cases = HERE.parent / "fixtures/cases"
+    own, library = (
+        run([*compile_to_ptx, f"-I{cases}", str(source), "-o", "/dev/stdout"])
+        for source in (HERE / "kernels.cu", cases / "driver/clean_algorithms.cu")
+    )
+    kernels = own[own.index(".visible .entry") : own.index("\t.file")]
+    inputs = {
+        f"the benchmarks, {count} times": own.replace(
+            kernels, "".join(re.sub(r"(?<=\.entry )", f"copy{copy}", kernels) for copy in range(count))
+        )
+        for count in (10, 100, 1000)
+    }
+    print("\n| rewriting | MB | MB/s | MB/s for each core |\n|---|---:|---:|---:|")
+    for name, ptx in {**inputs, "Thrust and CUB": library}.items():
+        size, taken = path.write_text(ptx) / 1e6, cost([cuguard, "instrument", str(path)])
+        print(f"| {name} | {size:.1f} | {size / taken.seconds:.0f} | {size / taken.processor_seconds:.0f} |")
+
+
 def main() -> int:
-    sizes, others = ["large", "small", "unqueued"], ["host", "start-up", "triton", "training"]
+    sizes, others = ["large", "small", "unqueued"], ["host", "start-up", "rewriting", "triton", "training"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cuguard", help="the path of the cuguard command")
     parser.add_argument("--only", nargs="+", choices=sizes + others, default=sizes + others)
@@ -96,8 +120,12 @@ def main() -> int:
     are_equal = []
     with tempfile.TemporaryDirectory() as folder:
         kernels, calls, without_ptx = (f"{folder}/{name}" for name in ("kernels", "host", "host-without-ptx"))
-        builds = [(kernels, "kernels.cu", ["-lineinfo"]), (calls, "host.cu", ["-lineinfo"]), (without_ptx, "host.cu", [])]
-        for program, source, flags in builds if {*args.only} - {"triton", "training"} else ():
+        builds = [
+            (kernels, "kernels.cu", ["-lineinfo"]),
+            (calls, "host.cu", ["-lineinfo"]),
+            (without_ptx, "host.cu", []),
+        ]
+        for program, source, flags in builds if {*args.only} - {"rewriting", "triton", "training"} else ():
             run(["nvcc", "-O2", "-std=c++17", "-arch=native", *flags, str(HERE / source), "-o", program])
         for size in (size for size in sizes if size in args.only):
             commands = {name: [*tool, kernels, size] for name, tool in tools.items()}
@@ -109,6 +137,8 @@ def main() -> int:
             host(commands, args.rounds)
         if "start-up" in args.only:
             start_up(plain, calls, Path(folder), 4 * args.rounds)
+        if "rewriting" in args.only:
+            rewriting(args.cuguard, Path(folder))
     if "triton" in args.only:
         script = [sys.executable, str(HERE / "triton_kernels.py")]
         commands = {name: [*tool, *script] for name, tool in {**plain, **sanitizer}.items()}

@@ -43,6 +43,20 @@ impl Buffers {
         self.read_without_blocks()
     }
 
+    /// Only the pools' blocks at these addresses are sure to be up to date.
+    pub fn read_at(&self, addresses: impl IntoIterator<Item = u64>) -> RwLockReadGuard<'_, Memory> {
+        let memory = self.read_without_blocks();
+        let is_stale = |address| {
+            let around = memory.blocks.around(address);
+            self.pending.lock().iter().any(|block| block.touches(&around))
+        };
+        if !self.has_pending.load(Acquire) || !addresses.into_iter().any(is_stale) {
+            return memory;
+        }
+        drop(memory);
+        self.read()
+    }
+
     /// The pools' blocks may be out of date.
     pub fn read_without_blocks(&self) -> RwLockReadGuard<'_, Memory> {
         self.memory.read()

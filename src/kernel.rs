@@ -86,8 +86,7 @@ impl Kernel {
     /// Analyses the kernel again: that costs far less than compiling the result, and saves keeping the program.
     pub fn rewrite(&self, modules: &[Module], checked: &SiteSet, policy: Policy) -> Result<Rewritten, Unsupported> {
         let program = Program::link(modules, &self.name)?;
-        let mut rewritten = Rewritten::default();
-        rewritten.add(&program, &Analysis::of(&program), checked, policy).map(|()| rewritten)
+        Rewritten::of(&program, &Analysis::of(&program), checked, policy)
     }
 
     /// The position among the kernel's pointers of the one that a site's address comes from.

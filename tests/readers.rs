@@ -54,7 +54,7 @@ fn real_ptx_prints_back_byte_for_byte() {
 
 /// Takes the bytes as far as they go, and says whether any kernel was rewritten.
 fn digest(bytes: &[u8]) -> bool {
-    let mut rewritten = Rewritten::default();
+    let mut is_any_rewritten = false;
     for image in Image::all_in(bytes).unwrap_or_default() {
         _ = image.compiled_kernels();
         let modules = image.modules(Wanted::UpTo(u32::MAX)).unwrap_or_default();
@@ -63,10 +63,10 @@ fn digest(bytes: &[u8]) -> bool {
             let summary = Summary::of(&program, &analysis);
             let (values, bounds) = (vec![3; 7 + summary.scalars.len()], vec![0..64; summary.pointers.len()]);
             prove(&summary, Inputs { values: &values, progression: None, bounds: &bounds }, &mut Workspace::default());
-            _ = rewritten.add(&program, &analysis, &summary.open_sites, Policy::default());
+            is_any_rewritten |= Rewritten::of(&program, &analysis, &summary.open_sites, Policy::default()).is_ok();
         }
     }
-    !rewritten.is_empty()
+    is_any_rewritten
 }
 
 fn fuzz(sample: &[u8], damage: impl Fn(&mut Vec<u8>, &mut fastrand::Rng)) {

@@ -26,6 +26,15 @@ fn a_dead_context_is_blamed_on_its_launch_once() {
 }
 
 #[test]
+fn only_launches_that_are_alike_share_a_marker() {
+    run("./linked in-a-run").assert_says("launch 65, or a repeat of it soon after, accessed an illegal address");
+    run("--watchdog 1h ./linked in-a-run").assert_says("launch 70 accessed an illegal address");
+    for scenario in ["after-a-run", "beside-a-run"] {
+        run(&format!("./linked {scenario}")).assert_says("launch 101 accessed an illegal address");
+    }
+}
+
+#[test]
 fn a_null_pointer_is_traced_to_the_allocation_that_failed() {
     let run = run("./linked unchecked-allocation");
     assert_eq!((&run.log[0]["kind"], run.kinds()), (&"failed-call".into(), vec!["null-pointer"]));

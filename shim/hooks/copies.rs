@@ -113,7 +113,7 @@ pub fn report_misuse(session: &Session, spans: &[Span], event: impl FnOnce() -> 
     if spans.iter().all(|span| session.buffers.is_in_fresh_block(span.base, reach(span))) {
         return false;
     }
-    let memory = session.buffers.read();
+    let memory = session.buffers.read_at(spans.iter().map(|span| span.base));
     let Some((span, misuse)) =
         spans.iter().find_map(|span| Some((span, memory.check_range(span.base, reach(span)).err()?)))
     else {

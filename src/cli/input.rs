@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use cuguard::image::{Image, Wanted};
 use cuguard::kernel::WhyWatched;
 use cuguard::program::{Program, Unsupported};
+use rayon::prelude::*;
 
 #[derive(clap::Args)]
 pub struct Input {
@@ -28,15 +29,18 @@ fn parse_architecture(name: &str) -> Result<u32, String> {
         .ok_or_else(|| "expected an architecture such as sm_90".into())
 }
 
+/// What to make of a kernel, given its position in the file.
+type Work<'w, T> = &'w (dyn Fn(usize, Program) -> Result<T, Unsupported> + Sync);
+
 impl Input {
-    /// Visits each kernel once, by its mangled name.
-    pub fn each_kernel(&self, visit: impl FnMut(&str, Result<Program, WhyWatched>)) -> Result<()> {
-        self.read(visit).with_context(|| self.file.display().to_string())
+    /// Each kernel once, by its mangled name. They are worked on in parallel.
+    pub fn map_kernels<T: Send>(&self, work: Work<T>) -> Result<Vec<(String, Result<T, WhyWatched>)>> {
+        self.read(work).with_context(|| self.file.display().to_string())
     }
 
-    fn read(&self, mut visit: impl FnMut(&str, Result<Program, WhyWatched>)) -> Result<()> {
+    fn read<T: Send>(&self, work: Work<T>) -> Result<Vec<(String, Result<T, WhyWatched>)>> {
         let bytes = std::fs::read(&self.file)?;
-        let (images, mut seen) = (Image::all_in(&bytes)?, HashSet::new());
+        let (images, mut seen, mut kernels) = (Image::all_in(&bytes)?, HashSet::new(), Vec::new());
         for image in &images {
             let modules = image.modules(Wanted::UpTo(self.arch.unwrap_or(u32::MAX)))?;
             if let Some(architecture) = self.arch.filter(|_| modules.is_empty() && image.has_ptx()) {
@@ -45,21 +49,25 @@ impl Input {
                     "its PTX is all for GPUs newer than sm_{architecture}"
                 );
             }
-            for name in modules.iter().flat_map(|module| module.kernels()).filter(|name| seen.insert((*name).clone())) {
-                match Program::link(&modules, name) {
+            let names = Vec::from_iter(
+                modules.iter().flat_map(|module| module.kernels()).filter(|name| seen.insert((*name).clone())),
+            );
+            let earlier = kernels.len();
+            let work_on =
+                |(position, name): (usize, &&String)| work(earlier + position, Program::link(&modules, name)?);
+            let outcomes: Vec<_> = names.par_iter().enumerate().map(work_on).collect();
+            for (name, outcome) in names.into_iter().zip(outcomes) {
+                match outcome {
                     Err(Unsupported::Syntax(error)) => return Err(error.into()),
-                    program => visit(name, program.map_err(WhyWatched::from)),
+                    outcome => kernels.push((name.clone(), outcome.map_err(WhyWatched::from))),
                 }
             }
         }
         for image in &images {
             let why = self.arch.filter(|_| image.has_ptx()).map_or(WhyWatched::NoPtx, WhyWatched::NoPtxFor);
-            image
-                .compiled_kernels()?
-                .into_iter()
-                .filter(|name| seen.insert(name.clone()))
-                .for_each(|name| visit(&name, Err(why.clone())));
+            let compiled = image.compiled_kernels()?.into_iter().filter(|name| seen.insert(name.clone()));
+            kernels.extend(compiled.map(|name| (name, Err(why.clone()))));
         }
-        Ok(())
+        Ok(kernels)
     }
 }

@@ -5,6 +5,7 @@ use std::fmt::Write;
 use cuguard::analysis::{Analysis, Coverage};
 use cuguard::finding::counted;
 use cuguard::instrument::spare_words;
+use cuguard::program::{Program, Unsupported};
 use cuguard::report::text::inert;
 use cuguard::source::demangle;
 
@@ -22,26 +23,28 @@ fn describe(Coverage { accesses, checked, against_own_buffer }: Coverage) -> Str
     )
 }
 
+/// The lines about a kernel that can be checked.
+fn examine(program: &Program) -> Result<(String, Coverage), Unsupported> {
+    spare_words(program)?;
+    let analysis = Analysis::of(program);
+    let mut text = format!("  can be checked ({}); {}\n", inert(&program.module.target), describe(analysis.coverage()));
+    if let unchecked @ [_, ..] = &analysis.unchecked_opcodes(program)[..] {
+        _ = writeln!(text, "  not checked: {}", inert(&unchecked.join(", ")));
+    }
+    if !analysis.sites.is_empty() && analysis.sites.iter().all(|site| site.place.is_none()) {
+        _ = writeln!(text, "  build with -lineinfo for source lines in reports");
+    }
+    Ok((text, analysis.coverage()))
+}
+
 pub fn run(input: &Input) -> anyhow::Result<()> {
     let (mut text, mut total, mut checkable, mut watched) = (String::new(), Coverage::default(), 0, 0);
-    input.each_kernel(|name, program| {
-        _ = writeln!(text, "{}", inert(&demangle(name)));
-        match program.and_then(|program| Ok(spare_words(&program).map(|_| program)?)) {
-            Ok(program) => {
-                let analysis = Analysis::of(&program);
-                _ = writeln!(
-                    text,
-                    "  can be checked ({}); {}",
-                    inert(&program.module.target),
-                    describe(analysis.coverage())
-                );
-                if let unchecked @ [_, ..] = &analysis.unchecked_opcodes(&program)[..] {
-                    _ = writeln!(text, "  not checked: {}", inert(&unchecked.join(", ")));
-                }
-                if analysis.sites.first().is_some_and(|_| analysis.sites.iter().all(|site| site.place.is_none())) {
-                    _ = writeln!(text, "  build with -lineinfo for source lines in reports");
-                }
-                total += analysis.coverage();
+    for (name, examined) in input.map_kernels(&|_, program| examine(&program))? {
+        _ = writeln!(text, "{}", inert(&demangle(&name)));
+        match examined {
+            Ok((lines, coverage)) => {
+                text += &lines;
+                total += coverage;
                 checkable += 1;
             }
             Err(why) => {
@@ -49,7 +52,7 @@ pub fn run(input: &Input) -> anyhow::Result<()> {
                 watched += 1;
             }
         }
-    })?;
+    }
     let kernels = counted(checkable + watched, "kernel", "kernels");
     _ = writeln!(text, "{kernels}: {checkable} can be checked, {watched} only watched\n{}", describe(total));
     super::print(text.as_bytes())

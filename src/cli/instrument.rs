@@ -34,17 +34,17 @@ pub fn run(Arguments { input, output }: &Arguments) -> anyhow::Result<()> {
         output.canonicalize().is_ok_and(|output| input.file.canonicalize().is_ok_and(|input| input == output))
     };
     ensure!(!output.as_deref().is_some_and(is_input), "{}: the output would overwrite the input", input.file.display());
-    let (mut rewritten, mut count) = (Rewritten::default(), 0);
-    input.each_kernel(|name, program| {
-        count += 1;
-        let added = program.and_then(|mut program| {
-            program.tag_symbols(count);
-            let analysis = Analysis::of(&program);
-            Ok(rewritten.add(&program, &analysis, &analysis.sites_needing_checks(), POLICY)?)
-        });
-        added.unwrap_or_else(|why| super::say(format_args!("left out {}: {why}", demangle(name))));
+    let kernels = input.map_kernels(&|position, mut program| {
+        program.tag_symbols(position + 1);
+        let analysis = Analysis::of(&program);
+        Rewritten::of(&program, &analysis, &analysis.sites_needing_checks(), POLICY)
     })?;
-    ensure!(!rewritten.is_empty(), "{}: it has no kernel that can be rewritten", input.file.display());
+    let kept = kernels.into_iter().filter_map(|(name, rewritten)| {
+        rewritten.inspect_err(|why| super::say(format_args!("left out {}: {why}", demangle(&name)))).ok()
+    });
+    let rewritten = kept
+        .reduce(Rewritten::join)
+        .with_context(|| format!("{}: it has no kernel that can be rewritten", input.file.display()))?;
     let Some(path) = output else { return super::printed(write!(std::io::stdout(), "{rewritten}")) };
     std::fs::File::create(path)
         .and_then(|mut file| write!(file, "{rewritten}"))

@@ -23,8 +23,9 @@ use crate::program::{Effect, Function, Instruction, Line, Register, Unsupported}
 const MAX_CHECKS: usize = 3000;
 const MAX_SLOW_CALLS: usize = 1000;
 
-/// What a written function needs from its launches.
-pub(super) struct Needs {
+/// A function, with what it needs from its launches.
+pub(super) struct Written {
+    pub ptx: String,
     /// It searches the table of buffers.
     pub looks_up: bool,
     pub gates: Vec<Gate>,
@@ -110,7 +111,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
             facts,
             merging: roots.iter().filter_map(register_of).collect(),
             values,
-            out: Writer::default(),
+            out: Writer::for_lines(line_count),
             scratch: String::new(),
             roots,
             chains: Chains::default(),
@@ -135,8 +136,7 @@ impl<'e, 'a> Emitter<'e, 'a> {
         }
     }
 
-    /// Appends the function to `ptx`, unless it cannot be rewritten.
-    pub fn run(mut self, ptx: &mut String) -> Result<Needs, Unsupported> {
+    pub fn run(mut self) -> Result<Written, Unsupported> {
         if self.unit.checked.count_ones(self.facts.first_site..self.facts.first_site + self.facts.ssa.accesses.len())
             > MAX_CHECKS
         {
@@ -160,17 +160,17 @@ impl<'e, 'a> Emitter<'e, 'a> {
             return Err(Unsupported::TooManyChecks);
         }
         self.obstacle.take().map_or(Ok(()), Err)?;
-        _ = writeln!(ptx, "\n{}\n{{", self.unit.head(self.index, &self.gates));
-        self.declare_registers(ptx);
-        function.locals.iter().for_each(|&symbol| self.unit.declare(symbol, ptx));
+        let mut ptx = format!("\n{}\n{{\n", self.unit.head(self.index, &self.gates));
+        self.declare_registers(&mut ptx);
+        function.locals.iter().for_each(|&symbol| self.unit.declare(symbol, &mut ptx));
         let mut start = self.forget_remembered();
         if self.index == 0 {
             _ = writeln!(ptx, "\t.local .align 8 .b8 $cg_query[{}];\n\t.reg .b32 {QUERY};", size_of::<Query>());
             _ = writeln!(start, "\tmov.u32 {QUERY}, $cg_query;");
         }
-        self.out.finish(function, &start, ptx);
+        self.out.finish(function, &start, &mut ptx);
         ptx.push_str("}\n");
-        Ok(Needs { looks_up: self.looks_up, gates: self.gates })
+        Ok(Written { ptx, looks_up: self.looks_up, gates: self.gates })
     }
 
     fn declare_registers(&self, ptx: &mut String) {

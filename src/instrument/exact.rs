@@ -123,7 +123,7 @@ impl Emitter<'_, '_> {
         let mut flags = (access.align - 1) << ALIGN_SHIFT;
         flags |= if self.values[access.address].bits == 32 { NARROW } else { 0 };
         flags |= if self.facts.origins.may_straddle(access) { MAY_STRADDLE } else { 0 };
-        let (site, size) = (self.unit.first_site + self.facts.first_site + index, self.values.as_constant(access.size));
+        let (site, size) = (self.facts.first_site + index, self.values.as_constant(access.size));
         for (field, [first, second]) in [
             (offset_of!(Fault, site), [site as u32, size.unwrap_or(0) as u32]),
             (offset_of!(Fault, flags), [flags, offset as u32]),

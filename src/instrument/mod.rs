@@ -30,7 +30,7 @@ use std::fmt::{self, Write};
 use serde::{Deserialize, Serialize};
 
 use self::abi::{ARGUMENT_HEADER_WORDS, Bounds, CONSTANTS, Constants, HITS, Leeway, WORDS_PER_POINTER};
-use self::emit::Emitter;
+use self::emit::{Emitter, Written};
 pub use self::gates::Gate;
 use crate::analysis::{Analysis, SiteSet};
 use crate::program::{Program, Symbol, SymbolId, SymbolKind, Unsupported};
@@ -90,8 +90,6 @@ struct Unit<'u, 'a> {
     uses_heap: bool,
     /// Sorted.
     variables: Vec<SymbolId>,
-    first_constant: usize,
-    first_site: usize,
     passed_pointers: usize,
     /// In words.
     room_for_gates: usize,
@@ -141,7 +139,7 @@ pub fn spare_words(program: &Program) -> Result<usize, Unsupported> {
     words.checked_sub(ARGUMENT_HEADER_WORDS).ok_or(Unsupported::ParametersFull)
 }
 
-/// A module of rewritten kernels, whose symbols must have distinct names. Sites and variables are numbered through.
+/// A module that holds a rewritten kernel.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Rewritten {
     version: (u32, u32),
@@ -149,11 +147,12 @@ pub struct Rewritten {
     target: (u32, String),
     /// What follows the slow path once: the driver's functions with any stand-ins, by name.
     builtins: BTreeMap<String, String>,
-    kernels: String,
+    /// The declarations, and then each function.
+    parts: Vec<String>,
     sites: usize,
     /// The original module's variables, whose addresses the rewritten one takes from its constants.
     pub variables: Vec<String>,
-    /// How many of the last kernel's pointer parameters have their bounds passed.
+    /// How many of the kernel's pointer parameters have their bounds passed.
     pub passed_pointers: usize,
     /// What follows those bounds.
     pub gates: Vec<Gate>,
@@ -162,13 +161,7 @@ pub struct Rewritten {
 }
 
 impl Rewritten {
-    pub fn add(
-        &mut self,
-        program: &Program,
-        analysis: &Analysis,
-        checked: &SiteSet,
-        policy: Policy,
-    ) -> Result<(), Unsupported> {
+    pub fn of(program: &Program, analysis: &Analysis, checked: &SiteSet, policy: Policy) -> Result<Self, Unsupported> {
         let is_shared = |&symbol: &SymbolId| program.symbols[symbol].variable().is_some_and(is_shared_with_original);
         let spare_words = spare_words(program)?;
         let passed_pointers = analysis.pointer_parameters[0].len().min(spare_words / WORDS_PER_POINTER);
@@ -179,43 +172,47 @@ impl Rewritten {
             policy,
             uses_heap: uses_heap(program),
             variables: (0..program.symbols.len()).filter(is_shared).collect(),
-            first_constant: Constants::WORDS + self.variables.len(),
-            first_site: self.sites,
             passed_pointers,
             room_for_gates: gates::MAX_GATE_WORDS.min(spare_words - WORDS_PER_POINTER * passed_pointers),
         };
-        let earlier_length = self.kernels.len();
-        self.kernels += &unit.declarations();
+        let variables = unit.variables.iter().filter_map(|&symbol| program.symbols[symbol].variable());
+        let mut own = Self {
+            version: program.version,
+            target: (program.module.architecture(), program.module.target.clone()),
+            parts: vec![unit.declarations()],
+            sites: analysis.sites.len(),
+            variables: variables.map(|variable| variable.name.into()).collect(),
+            passed_pointers,
+            ..Self::default()
+        };
         for index in (0..program.functions.len()).rev() {
-            let written = Emitter::new(&unit, index).run(&mut self.kernels);
-            let needs = written.inspect_err(|_| self.kernels.truncate(earlier_length))?;
-            (self.looks_up, self.gates) = (self.looks_up | needs.looks_up, needs.gates);
+            let Written { ptx, looks_up, gates } = Emitter::new(&unit, index).run()?;
+            own.parts.push(ptx);
+            (own.looks_up, own.gates) = (own.looks_up | looks_up, gates);
         }
         if !policy.has_tailored_calls {
             // A function whose address is taken gets standard calls.
-            self.builtins.insert(
-                String::new(),
-                ".visible .global .u64 __cuguard_taken[3] = {__cuguard_decide, __cuguard_find, __cuguard_stop};\n"
-                    .into(),
-            );
+            let taken =
+                ".visible .global .u64 __cuguard_taken[3] = {__cuguard_decide, __cuguard_find, __cuguard_stop};\n";
+            own.builtins.insert(String::new(), taken.into());
         }
         for symbol in &program.symbols {
             if let SymbolKind::Builtin(head) = symbol.kind {
-                self.builtins
+                own.builtins
                     .insert(symbol.name.to_string(), format!("{head}\n{}", stand_in(symbol).unwrap_or_default()));
             }
         }
-        let variables = unit.variables.iter().filter_map(|&symbol| program.symbols[symbol].variable());
-        self.variables.extend(variables.map(|variable| variable.name.into()));
-        self.version = self.version.max(program.version);
-        self.target =
-            std::mem::take(&mut self.target).max((program.module.architecture(), program.module.target.clone()));
-        (self.sites, self.passed_pointers) = (self.sites + analysis.sites.len(), unit.passed_pointers);
-        Ok(())
+        Ok(own)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.kernels.is_empty()
+    /// One module with the kernels of both, whose symbols must have distinct names. It assembles, but is only for reading:
+    /// each kernel still numbers its sites and variables from zero.
+    pub fn join(mut self, other: Self) -> Self {
+        self.parts.extend(other.parts);
+        self.builtins.extend(other.builtins);
+        self.variables.extend(other.variables);
+        let (version, target) = (self.version.max(other.version), self.target.max(other.target));
+        Self { version, target, sites: self.sites.max(other.sites), ..self }
     }
 }
 
@@ -229,7 +226,8 @@ impl fmt::Display for Rewritten {
         let mut runtime =
             [include_str!("../../kernels/runtime.ptx")].into_iter().chain(self.builtins.values().map(String::as_str));
         runtime.try_for_each(|source| out.write_str(&abi::runtime(source, *architecture)))?;
-        write!(out, "\n{}", self.kernels)
+        writeln!(out)?;
+        self.parts.iter().try_for_each(|part| out.write_str(part))
     }
 }
 
@@ -256,7 +254,7 @@ impl Unit<'_, '_> {
 
     /// Where among the constants a variable's address is, if it lives in the original module.
     fn constant_of(&self, symbol: SymbolId) -> Option<usize> {
-        self.variables.binary_search(&symbol).ok().map(|position| 8 * (self.first_constant + position))
+        self.variables.binary_search(&symbol).ok().map(|position| 8 * (Constants::WORDS + position))
     }
 
     /// The function's head, with cuguard's parameters after its own.

@@ -1,11 +1,15 @@
 //! Gets a value of the analysis into a register: a copy where the program has computed it, or else anew.
 
+use std::fmt;
+
+use smallvec::SmallVec;
+
 use super::emit::Emitter;
 use super::writer::{Moment, Temp};
 use crate::analysis::value::{Op, REGISTER_PARAMETER, Relation, Special, Value, ValueId};
 
-fn integer_type(signed: bool, bits: u8) -> String {
-    format!("{}{bits}", if signed { 's' } else { 'u' })
+fn integer_type(signed: bool, bits: u8) -> impl fmt::Display {
+    fmt::from_fn(move |out| write!(out, "{}{bits}", if signed { 's' } else { 'u' }))
 }
 
 impl Emitter<'_, '_> {
@@ -28,47 +32,52 @@ impl Emitter<'_, '_> {
     }
 
     fn recompute(&mut self, value: Value, bits: u8) -> Temp {
-        let mut operands: Vec<_> = value.operands().into_iter().map(|each| self.value(each).to_string()).collect();
-        // ptxas only avoids a real division if the divisor is written in the instruction.
-        if let Value::Binary(Op::Div(_) | Op::Rem(_), _, divisor) = value
-            && let Some(divisor) = self.values.as_constant(divisor).filter(|&divisor| divisor > 0)
-        {
-            operands[1] = divisor.to_string();
-        }
-        let kind = if bits == 1 { "pred".into() } else { format!("b{}", bits.max(16)) };
+        let operands: SmallVec<[_; 3]> = value.operands().into_iter().map(|each| self.value(each)).collect();
+        let listed = |f: &mut fmt::Formatter<'_>| {
+            operands.iter().zip(["", ", ", ", "]).try_for_each(|(each, comma)| write!(f, "{comma}{each}"))
+        };
+        let (listed, kind) = (fmt::from_fn(listed), Temp::kind_for(bits));
         let bits_of = |id: ValueId| self.values[id].bits;
-        let (opcode, sources) = match value {
-            Value::Const(value) if bits == 1 => ("mov.pred".into(), (value & 1).to_string()),
-            Value::Const(value) => (format!("mov.{kind}"), format!("{value:#x}")),
-            Value::Undefined => (format!("mov.{kind}"), "0".into()),
-            Value::Special(special) => ("mov.u32".into(), special_register(special)),
+        match value {
+            Value::Const(value) if bits == 1 => self.out.compute(1, "mov.pred", value & 1),
+            Value::Const(value) => self.out.compute(bits, format_args!("mov.{kind}"), format_args!("{value:#x}")),
+            Value::Undefined => self.out.compute(bits, format_args!("mov.{kind}"), 0),
+            Value::Special(special) => self.out.compute(bits, "mov.u32", special_register(special)),
             Value::Parameter { index, offset } => {
-                (format!("ld.param.u{bits}"), format!("[{}+{offset}]", self.function.text.parameters[index].name))
+                let name = self.function.text.parameters[index].name;
+                self.out.compute(bits, format_args!("ld.param.u{bits}"), format_args!("[{name}+{offset}]"))
             }
-            Value::Symbol(symbol) => return self.address_of(symbol, bits),
+            Value::Symbol(symbol) => self.address_of(symbol, bits),
             Value::Phi(phi) => {
                 let phi = &self.values.phis[phi];
-                return self.out.capture(Moment::StartOfBlock(phi.block), phi.register, bits);
+                self.out.capture(Moment::StartOfBlock(phi.block), phi.register, bits)
             }
             Value::Opaque { line, register } => {
                 let moment = if line == REGISTER_PARAMETER { Moment::StartOfBlock(0) } else { Moment::AfterLine(line) };
                 let held = self.function.registers[register].declaration.bits();
                 match self.out.capture(moment, register, held) {
-                    copy if held == bits => return copy,
-                    wide => (format!("cvt.u{bits}.u{held}"), wide.to_string()),
+                    copy if held == bits => copy,
+                    wide => self.out.compute(bits, format_args!("cvt.u{bits}.u{held}"), wide),
                 }
             }
-            Value::Object { address, .. } => return self.value(address),
+            Value::Object { address, .. } => self.value(address),
             Value::Select { .. } if bits == 1 => {
-                let [condition, yes, no] = [0, 1, 2].map(|position| &operands[position]);
+                let [condition, yes, no] = [0, 1, 2].map(|position| operands[position]);
                 let differ = self.out.compute(1, "xor.pred", format_args!("{yes}, {no}"));
                 let flips = self.out.compute(1, "and.pred", format_args!("{differ}, {condition}"));
-                ("xor.pred".into(), format!("{flips}, {no}"))
+                self.out.compute(1, "xor.pred", format_args!("{flips}, {no}"))
             }
             Value::Select { .. } => {
-                (format!("selp.{kind}"), format!("{}, {}, {}", operands[1], operands[2], operands[0]))
+                let [condition, yes, no] = [0, 1, 2].map(|position| operands[position]);
+                self.out.compute(bits, format_args!("selp.{kind}"), format_args!("{yes}, {no}, {condition}"))
             }
-            Value::Binary(op, ..) => (binary_opcode(op, bits, &kind), operands.join(", ")),
+            // ptxas only avoids a real division if the divisor is written in the instruction.
+            Value::Binary(op @ (Op::Div(_) | Op::Rem(_)), _, divisor)
+                if let Some(divisor @ 1..) = self.values.as_constant(divisor) =>
+            {
+                self.out.compute(bits, binary_opcode(op, bits), format_args!("{}, {divisor}", operands[0]))
+            }
+            Value::Binary(op, ..) => self.out.compute(bits, binary_opcode(op, bits), listed),
             Value::Compare(relation, a, _) => {
                 let (name, signed) = match relation {
                     Relation::Equal => ("eq", false),
@@ -76,16 +85,15 @@ impl Emitter<'_, '_> {
                     Relation::Less(signed) => ("lt", signed),
                     Relation::AtMost(signed) => ("le", signed),
                 };
-                (format!("setp.{name}.{}", integer_type(signed, bits_of(a))), operands.join(", "))
+                self.out.compute(bits, format_args!("setp.{name}.{}", integer_type(signed, bits_of(a))), listed)
             }
-            Value::Extend { signed, value } => (
-                format!("cvt.{}.{}", integer_type(signed, bits), integer_type(signed, bits_of(value))),
-                operands.join(", "),
-            ),
-            Value::Truncate(value) => (format!("cvt.u{bits}.u{}", bits_of(value)), operands.join(", ")),
-            Value::Convert { .. } | Value::Remap { .. } => (move_opcode(value, bits), operands.join(", ")),
-        };
-        self.out.compute(bits, opcode, sources)
+            Value::Extend { signed, value } => {
+                let [to, from] = [bits, bits_of(value)].map(|bits| integer_type(signed, bits));
+                self.out.compute(bits, format_args!("cvt.{to}.{from}"), listed)
+            }
+            Value::Truncate(value) => self.out.compute(bits, format_args!("cvt.u{bits}.u{}", bits_of(value)), listed),
+            Value::Convert { .. } | Value::Remap { .. } => self.out.compute(bits, move_opcode(value, bits), listed),
+        }
     }
 }
 
@@ -100,7 +108,7 @@ pub(super) fn move_opcode(value: Value, bits: u8) -> String {
     }
 }
 
-fn binary_opcode(op: Op, bits: u8, untyped: &str) -> String {
+fn binary_opcode(op: Op, bits: u8) -> impl fmt::Display {
     let (name, signed) = match op {
         Op::And => ("and", None),
         Op::Or => ("or", None),
@@ -116,7 +124,10 @@ fn binary_opcode(op: Op, bits: u8, untyped: &str) -> String {
         Op::Max(signed) => ("max", Some(signed)),
         Op::Shr(signed) => ("shr", Some(signed)),
     };
-    format!("{name}.{}", signed.map_or_else(|| untyped.into(), |signed| integer_type(signed, bits)))
+    fmt::from_fn(move |out| match signed {
+        Some(signed) => write!(out, "{name}.{}", integer_type(signed, bits)),
+        None => write!(out, "{name}.{}", Temp::kind_for(bits)),
+    })
 }
 
 fn special_register(special: Special) -> String {

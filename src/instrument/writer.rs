@@ -12,6 +12,9 @@ macro_rules! put {
 }
 pub(super) use put;
 
+/// Room for what a line mostly becomes, on each path.
+const BYTES_PER_LINE: usize = 96;
+
 /// A register of cuguard's own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Temp {
@@ -22,10 +25,14 @@ pub(super) struct Temp {
 /// Each class's name and type. Bytes live in 16-bit registers, since few instructions take narrower ones.
 const CLASSES: [(&str, &str); 4] = [("%cgp", "pred"), ("%cgh", "b16"), ("%cgw", "b32"), ("%cgd", "b64")];
 
+fn class_for(bits: u8) -> usize {
+    bits.ilog2().saturating_sub(3).max((bits > 1).into()) as usize
+}
+
 impl fmt::Display for Temp {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(CLASSES[self.class].0)?;
-        self.number.fmt(out)
+        out.write_str(itoa::Buffer::new().format(self.number))
     }
 }
 
@@ -37,6 +44,10 @@ impl Temp {
     /// The type with which to move it.
     pub fn kind(self) -> &'static str {
         CLASSES[self.class].1
+    }
+
+    pub fn kind_for(bits: u8) -> &'static str {
+        CLASSES[class_for(bits)].1
     }
 }
 
@@ -66,6 +77,11 @@ pub(super) struct Piece {
 }
 
 impl Writer {
+    pub fn for_lines(count: usize) -> Self {
+        let text = [(); 2].map(|()| String::with_capacity(count * BYTES_PER_LINE));
+        Self { text, moments: [Vec::with_capacity(count), Vec::new()], ..Self::default() }
+    }
+
     pub fn text(&mut self) -> &mut String {
         &mut self.text[usize::from(self.is_cold)]
     }
@@ -87,7 +103,7 @@ impl Writer {
     }
 
     pub fn temp(&mut self, bits: u8) -> Temp {
-        let class = bits.ilog2().saturating_sub(3).max((bits > 1).into()) as usize;
+        let class = class_for(bits);
         self.temps[class] += 1;
         Temp { class, number: self.temps[class] - 1 }
     }
@@ -95,7 +111,7 @@ impl Writer {
     /// A new register holding the result of `opcode` on `sources`.
     pub fn compute(&mut self, bits: u8, opcode: impl fmt::Display, sources: impl fmt::Display) -> Temp {
         let result = self.temp(bits);
-        put!(self, "{opcode} {result}, {sources};");
+        _ = writeln!(self.text(), "\t{opcode} {result}, {sources};");
         result
     }
 
@@ -133,6 +149,7 @@ impl Writer {
             _ = writeln!(out, "\t.reg .{kind} {name}<{count}>;");
         }
         out.push_str(start);
+        out.reserve(self.text.iter().map(String::len).sum::<usize>() + BYTES_PER_LINE * self.captures.len());
         for (text, moments) in self.text.iter().zip(&self.moments) {
             let mut written = 0;
             for &(position, moment, register) in moments {
@@ -140,12 +157,8 @@ impl Writer {
                 let source = &function.registers[register];
                 let opcode =
                     if source.declaration.bits() == 8 { "cvt.u16.u8".into() } else { format!("mov.{}", copy.kind()) };
-                _ = writeln!(
-                    out,
-                    "{}\t{opcode} {copy}, {};",
-                    &text[std::mem::replace(&mut written, position)..position],
-                    source.name
-                );
+                out.push_str(&text[std::mem::replace(&mut written, position)..position]);
+                _ = writeln!(out, "\t{opcode} {copy}, {};", source.name);
             }
             out.push_str(&text[written..]);
         }

@@ -14,26 +14,13 @@ const PAGE_BITS: u32 = super::PAGE.ilog2();
 
 const MAX_RECENT: usize = 1 << 12;
 
-/// What an allocator says about one block.
-pub struct Declaration {
-    pub start: u64,
-    /// Zero when it is freed.
-    pub size: u64,
-    pub reserved: u64,
-    pub event: Event,
-    /// A graph was being captured.
-    pub is_captured: bool,
-    /// How many launches the process had made.
-    pub launches: u64,
-}
-
 #[derive(Default)]
 pub struct Blocks {
     /// By start; no two overlap. A freed one stays until its place is used again.
     entries: BTreeMap<u64, Entry>,
     /// The latest blocks with the count of launches before each, oldest first. A launch's bad access is reported once
     /// the device gets to it, and by then the pool may have handed the same place out again.
-    recent: VecDeque<(Arc<Buffer>, u64)>,
+    recent: VecDeque<(Buffer, u64)>,
     /// Pages with a block that was allocated during a capture. Replays use those blocks whatever the allocator
     /// believes by then, and so may whatever reads their results.
     graph_pages: FxHashSet<u64>,
@@ -65,17 +52,24 @@ impl Blocks {
     }
 
     pub fn insert(&mut self, block: Buffer, is_captured: bool, launches: u64) {
-        // Pools mostly hand out the same blocks again.
-        if self.entries.get(&block.start).is_none_or(|old| old.buffer.limit() < block.limit()) {
-            self.remove_within(block.start..block.limit());
-        }
         self.graph_pages.extend(pages(block.start..block.limit()).take_while(|_| is_captured));
-        let buffer = Arc::new(block);
         if self.recent.len() == MAX_RECENT {
             self.recent.pop_front();
         }
-        self.recent.push_back((Arc::clone(&buffer), launches));
-        self.entries.insert(buffer.start, Entry { buffer, freed: None, is_released: false });
+        self.recent.push_back((block.clone(), launches));
+        // Pools mostly hand out the same blocks again.
+        if let Some(old) = self.entries.get_mut(&block.start).filter(|old| block.limit() <= old.buffer.limit()) {
+            (*Arc::make_mut(&mut old.buffer), old.freed) = (block, None);
+        } else {
+            self.remove_within(block.start..block.limit());
+            self.entries.insert(block.start, Entry { buffer: Arc::new(block), freed: None, is_released: false });
+        }
+    }
+
+    /// All that a declaration must keep clear of, if it is not to change what [`Self::find`] says about `address`.
+    pub fn around(&self, address: u64) -> Range<u64> {
+        self.any_at(address)
+            .map_or(address..address.saturating_add(1), |entry| entry.buffer.start..entry.buffer.limit())
     }
 
     /// The block that started at `start` when that launch was made, if that is still known.
@@ -87,7 +81,7 @@ impl Blocks {
             return Some(current.clone());
         }
         let (buffer, _) = there.find(|(_, before)| *before < launch)?;
-        Some(Entry { buffer: Arc::clone(buffer), freed: None, is_released: false })
+        Some(Entry { buffer: Arc::new(buffer.clone()), freed: None, is_released: false })
     }
 
     pub fn free(&mut self, start: u64, event: Event) {

@@ -1,6 +1,7 @@
 //! The program's buffers: live, held in quarantine, or lately released.
 
 mod blocks;
+mod declarations;
 mod padding;
 mod rules;
 
@@ -8,7 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use blocks::Declaration;
+pub use declarations::Declaration;
 pub use padding::{PAGE, RED_ZONE, footprint};
 pub use rules::{Misuse, NULL_REACH};
 
@@ -81,16 +82,9 @@ pub struct Memory {
     padding: padding::Budget,
     pub blocks: blocks::Blocks,
     /// Room for [`Self::declare_all`] to work in.
-    reuses: rustc_hash::FxHashMap<u64, Reuse>,
+    reuses: rustc_hash::FxHashMap<u64, declarations::Reuse>,
     /// The latest allocation that failed, with its size.
     pub failed_allocation: Option<(Event, u64)>,
-}
-
-/// Among some declarations for one start, counted from one: the last free, and the last that an allocation follows.
-#[derive(Default)]
-struct Reuse {
-    freed_at: u32,
-    over_at: u32,
 }
 
 fn entry_at(entries: &BTreeMap<u64, Entry>, address: u64) -> Option<&Entry> {
@@ -109,35 +103,6 @@ impl Memory {
     pub fn find_innermost(&self, address: u64) -> Option<&Entry> {
         self.find_held(address)
             .map(|whole| self.blocks.find(address).filter(|_| whole.freed.is_none()).unwrap_or(whole))
-    }
-
-    /// Takes the declarations, oldest first. A block that was freed, and whose start was then used again, is skipped.
-    pub fn declare_all(&mut self, declarations: &mut Vec<Declaration>) {
-        let mut reuses = std::mem::take(&mut self.reuses);
-        for (block, count) in declarations.iter().zip(1..) {
-            let Reuse { freed_at, over_at } = reuses.entry(block.start).or_default();
-            if block.size == 0 { *freed_at = count } else { *over_at = *freed_at }
-        }
-        for (block, count) in declarations.drain(..).zip(1..) {
-            if block.is_captured || count > reuses[&block.start].over_at {
-                self.declare(block);
-            }
-        }
-        reuses.clear();
-        self.reuses = reuses;
-    }
-
-    /// A block outside any live buffer is ignored: cuguard could not tell when its memory goes.
-    fn declare(&mut self, Declaration { start, size, reserved, event, is_captured, launches }: Declaration) {
-        let end = start.checked_add(size.max(reserved));
-        if size == 0 {
-            self.blocks.free(start, event);
-        } else if self.find(start).zip(end).is_some_and(|(whole, end)| end <= whole.live().end) {
-            let red_zone = reserved.saturating_sub(size);
-            let block =
-                Buffer { start, size, red_zone, kind: Kind::PoolBlock, context: 0, stream: 0, allocated: event };
-            self.blocks.insert(block, is_captured, launches);
-        }
     }
 
     /// Whether `pointer` is in a pool block, but could be meant for another: as a biased pointer, or as the end of

@@ -57,8 +57,8 @@ pub enum Effect {
 
 impl Effect {
     pub(super) fn of(opcode: &str) -> Self {
-        let has = |wanted: &[&str]| opcode.split('.').any(|modifier| wanted.contains(&modifier));
-        match opcode.split('.').next().unwrap_or_default() {
+        let has = |wanted: &[&str]| opcode.split(['.']).any(|modifier| wanted.contains(&modifier));
+        match opcode.split(['.']).next().unwrap_or_default() {
             "add" | "sub" | "mad" if has(&["cc"]) => Self::Once,
             "mov" | "add" | "sub" | "mul" | "mad" | "fma" | "div" | "rem" | "abs" | "neg" | "min" | "max" | "and"
             | "or" | "xor" | "not" | "cnot" | "lop3" | "shl" | "shr" | "shf" | "setp" | "set" | "selp" | "slct"
@@ -87,7 +87,8 @@ impl<'a> Instruction<'a> {
     }
 
     pub fn modifiers(&self) -> impl DoubleEndedIterator<Item = &str> {
-        self.opcode[self.name().len()..].split_terminator('.').filter(|modifier| !modifier.is_empty())
+        // A search for a `char` takes longer to set up than these take to scan.
+        self.opcode[self.name().len()..].split(['.']).filter(|modifier| !modifier.is_empty())
     }
 
     pub fn has(&self, modifier: &str) -> bool {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::rc::Rc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::link::Linker;
 use super::location::LineTracker;
@@ -59,7 +59,7 @@ pub(super) fn run<'a>(
         module,
         function: Function { text, symbol, registers: Vec::new(), locals: Vec::new(), lines, label_count },
         scopes: labels.next().into_iter().collect(),
-        register_names: FxHashSet::default(),
+        register_names: FxHashSet::with_capacity_and_hasher(statements.len(), FxBuildHasher),
         tracker: LineTracker::default(),
         last_label: None,
     };
@@ -96,6 +96,7 @@ fn labels_by_scope<'a>(statements: &[Statement<'a>]) -> (Vec<Scope<'a>>, Label) 
             _ => {}
         }
     }
+    scopes[0].names.reserve(statements.len());
     (scopes, count)
 }
 
