@@ -228,7 +228,7 @@ fn each_arrangement_of_checks_keeps_results_and_names_the_bad_access() {
     for_all(vec!["", "--no-proofs", "--keep-going"], |flags| {
         let correct = run(flags, &program, "");
         expect(
-            correct.status == Some(0) && correct.stdout == native && correct.launches() == [0, 10, 0],
+            correct.status == Some(0) && correct.stdout == native && correct.launches() == [0, 11, 0],
             flags,
             &correct,
         )?;

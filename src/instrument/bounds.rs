@@ -233,6 +233,7 @@ impl Emitter<'_, '_> {
         if self.roots.contains(&node) {
             let arrived = self.held(Holder::Register(register));
             self.copy(Holder::Root(node), arrived);
+            self.judge_node(node);
         }
     }
 

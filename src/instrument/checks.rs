@@ -99,7 +99,7 @@ impl Emitter<'_, '_> {
         let root = self.facts.origins.of(access.address, access.space.into()).map(|origin| origin.root);
         let gated = root.zip(group.span.as_ref());
         if let Some(passes) =
-            gated.and_then(|(root, span)| self.check_node(root).or_else(|| self.gate_index(root, access, span)))
+            gated.and_then(|(root, span)| self.node_verdict(root).or_else(|| self.gate_index(root, access, span)))
         {
             return passes;
         }

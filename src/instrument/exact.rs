@@ -55,7 +55,7 @@ impl Emitter<'_, '_> {
                 let passes = self.fast_check(&group);
                 put!(self.out, "@{passes} bra {next};");
             }
-            let passes_now = self.resolve_bounds(self.leader(&group).0);
+            let passes_now = self.resolve_bounds(self.leader(&group).0, instruction);
             passes_now.inspect(|passes| put!(self.out, "@{passes} bra {next};"));
             if ask == Ask::IfCheckFails || passes_now.is_some() {
                 self.begin_queries();

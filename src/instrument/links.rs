@@ -11,10 +11,13 @@ use super::bounds::Limits;
 use super::emit::Emitter;
 use super::writer::{Temp, put};
 use crate::analysis::access::Access;
+use crate::analysis::affine::Affine;
+use crate::analysis::bits::possible_ones;
 use crate::analysis::value::{Value, ValueId};
+use crate::program::Instruction;
 
-/// From a buffer's start, an access this near cannot reach another buffer, and so borrowed bounds hide no overrun.
-const MAX_NODE_BYTES: i64 = 256;
+/// What reaches further is an array, whose check as a whole would fail too often.
+const MAX_NODE_BYTES: i64 = 4096;
 
 #[derive(Default)]
 pub(super) struct Chains {
@@ -22,6 +25,8 @@ pub(super) struct Chains {
     links: FxHashMap<ValueId, ValueId>,
     /// The links, and the merges that take bounds from one.
     nodes: FxHashMap<ValueId, Node>,
+    /// For each of those, the predicate that says whether all its fields are within its bounds.
+    verdicts: FxHashMap<ValueId, Temp>,
 }
 
 /// What all accesses through a root need together.
@@ -68,23 +73,37 @@ impl Emitter<'_, '_> {
         };
         let passed = self.facts.passed_roots(&self.unit.analysis.pointer_parameters);
         (roots.iter().all(can_look_up) && !passed.iter().any(|root| roots.contains(root))).then_some(())?;
+        let ones = possible_ones(&self.facts.ssa.values);
         for access in &self.facts.ssa.accesses {
             let root = self.facts.origins.root(access.address);
             if let Some((root, node)) = root.and_then(|root| Some((root, nodes.get_mut(&root)?))) {
                 *node = Node {
-                    bytes: node.bytes.max(self.end_of_field(root, access)?),
+                    bytes: node.bytes.max(self.end_of_field(root, access, &ones)?),
                     align: node.align.max(access.align),
                 };
             }
         }
-        Some(Chains { links, nodes })
+        Some(Chains { links, nodes, verdicts: FxHashMap::default() })
     }
 
-    fn end_of_field(&self, root: ValueId, access: &Access) -> Option<i64> {
-        let form = &self.facts.forms[access.address];
-        let is_field =
-            form.terms[..] == [(root, 1)] && form.constant >= 0 && form.constant % i64::from(access.align) == 0;
-        form.constant.checked_add(self.span_of(access)?.end).filter(|&end| is_field && end <= MAX_NODE_BYTES)
+    /// How far past the root the access can reach, if that is near, and it is aligned whenever the root is.
+    fn end_of_field(&self, root: ValueId, access: &Access, ones: &[u64]) -> Option<i64> {
+        let Affine { constant, terms } = &self.facts.forms[access.address];
+        let is_step = |offset: i64| offset >= 0 && offset % i64::from(access.align) == 0;
+        let mut end = constant
+            .checked_add(self.span_of(access)?.end)
+            .filter(|_| is_step(*constant) && terms.contains(&(root, 1)))?;
+        // A tree's children are chosen between, or indexed by a few bits.
+        for &(term, factor) in terms.iter().filter(|term| term.0 != root) {
+            let most = match self.values[term].value {
+                Value::Select { yes, no, .. } => ones[yes].max(ones[no]),
+                _ => ones[term],
+            };
+            let [most, least] =
+                [most, ones[term] & ones[term].wrapping_neg()].map(|each| factor.checked_mul(each.try_into().ok()?));
+            end = end.checked_add(most?).filter(|_| least.is_some_and(is_step))?;
+        }
+        (end <= MAX_NODE_BYTES).then_some(end)
     }
 
     /// Gives a link its holder's bounds, and says whether it is one.
@@ -92,28 +111,40 @@ impl Emitter<'_, '_> {
         let Some(&holder) = self.chains.links.get(&root) else { return false };
         let (Limits { low, high, .. }, own) = (self.limits(holder), self.limits(root));
         self.assign(own, [&low, &high, &(Leeway::Unresolved as u32)]);
+        self.judge_node(root);
         true
     }
 
     /// The check of all the fields of a node, if the root is one.
-    pub(super) fn check_node(&mut self, root: ValueId) -> Option<Temp> {
-        let Node { bytes, align } = *self.chains.nodes.get(&root)?;
+    pub(super) fn node_verdict(&mut self, root: ValueId) -> Option<Temp> {
+        self.chains.has_node(root).then(|| *self.chains.verdicts.entry(root).or_insert_with(|| self.out.temp(1)))
+    }
+
+    /// Call when a root gets a value or bounds.
+    pub(super) fn judge_node(&mut self, root: ValueId) -> Option<()> {
+        let (verdict, Node { bytes, align }) = (self.node_verdict(root)?, self.chains.nodes[&root]);
         let (pointer, limits) = (self.value(root), self.limits(root));
         let phase = self.out.compute(32, "cvt.u32.u64", pointer);
         put!(self.out, "and.b32 {phase}, {phase}, {};", align - 1);
         let is_aligned = self.out.compute(1, "setp.eq.u32", format_args!("{phase}, 0"));
-        Some(self.compare(pointer, &(0..bytes), limits, is_aligned))
+        let passes = self.compare(pointer, &(0..bytes), limits, is_aligned);
+        put!(self.out, "mov.pred {verdict}, {passes};");
+        Some(())
     }
 
-    /// If the access may have borrowed bounds, finds the true ones, and returns the check against those.
-    pub(super) fn resolve_bounds(&mut self, access: &Access) -> Option<Temp> {
+    /// If the access may have borrowed bounds, finds the true ones, and returns its own check against those.
+    pub(super) fn resolve_bounds(&mut self, access: &Access, instruction: &Instruction) -> Option<Temp> {
         let root = self.facts.origins.root(access.address).filter(|&root| self.chains.has_node(root))?;
-        let (pointer, limits, done) = (self.value(root), self.limits(root), self.out.new_label("resolved"));
+        let (pointer, limits) = (self.value(root), self.limits(root));
+        let [found, done] = ["found", "resolved"].map(|purpose| self.out.new_label(purpose));
         let is_own =
             self.out.compute(1, "setp.ne.u32", format_args!("{}, {}", limits.leeway, Leeway::Unresolved as u32));
         put!(self.out, "@{is_own} bra {done};");
-        self.find_in_table(root, pointer, limits, &done);
+        self.find_in_table(root, pointer, limits, &found);
+        self.out.label(found);
+        self.judge_node(root);
         self.out.label(done);
-        self.check_node(root)
+        let address = self.base(access, instruction);
+        Some(self.is_inside(access, address, self.span_of(access).as_ref(), limits))
     }
 }
