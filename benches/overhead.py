@@ -87,18 +87,19 @@ def start_up(tools: dict[str, list[str]], program: str, folder: Path, rounds: in
 
 def rewriting(cuguard: str, folder: Path) -> None:
     """On copies of the benchmark's kernels, which are dense with accesses, and on Thrust's and CUB's."""
-    path, compile_to_ptx = folder / "input.ptx", ["nvcc", "-O2", "-std=c++17", "-arch=sm_90", "-lineinfo", "-ptx"]
-    cases = HERE.parent / "fixtures/cases"
-    own, library = (
-        run([*compile_to_ptx, f"-I{cases}", str(source), "-o", "/dev/stdout"])
-        for source in (HERE / "kernels.cu", cases / "driver/clean_algorithms.cu")
-    )
+    path, cases = folder / "input.ptx", HERE.parent / "fixtures/cases"
+
+    def compiled(source: Path) -> str:
+        run(["nvcc", "-std=c++17", "-arch=sm_90", "-lineinfo", "-ptx", f"-I{cases}", str(source), "-o", str(path)])
+        return path.read_text()
+
+    own, library = compiled(HERE / "kernels.cu"), compiled(cases / "driver/clean_algorithms.cu")
     kernels = own[own.index(".visible .entry") : own.index("\t.file")]
     inputs = {
         f"the benchmarks, {count} times": own.replace(
             kernels, "".join(re.sub(r"(?<=\.entry )", f"copy{copy}", kernels) for copy in range(count))
         )
-        for count in (10, 100, 1000)
+        for count in (4, 40, 400)
     }
     print("\n| rewriting | MB | MB/s | MB/s for each core |\n|---|---:|---:|---:|")
     for name, ptx in {**inputs, "Thrust and CUB": library}.items():
