@@ -106,24 +106,15 @@ fn record(session: &Session, call: &Call, arguments: &[u64]) -> recorder::Slot<'
 
 impl Role {
     pub fn of(symbol: &str) -> Self {
-        let starts_with = |starts: &[&str]| starts.iter().any(|start| symbol.starts_with(start));
-        match () {
-            () if starts_with(&[
-                "cuCtxGet",
-                "cuDeviceGet",
-                "cuStreamGet",
-                "cuStreamIs",
-                "cuFuncGet",
-                "cuKernelGet",
-            ]) =>
-            {
-                Self::Question
-            }
-            () if symbol.starts_with("cuLaunch") && !symbol.starts_with("cuLaunchHostFunc") => Self::Launch,
-            () if symbol.contains("Synchronize") || (symbol.starts_with("cuMemcpy") && !symbol.contains("Async")) => {
-                Self::Wait
-            }
-            () => Self::Other,
+        let questions = ["cuCtxGet", "cuDeviceGet", "cuStreamGet", "cuStreamIs", "cuFuncGet", "cuKernelGet"];
+        if questions.iter().any(|start| symbol.starts_with(start)) {
+            Self::Question
+        } else if symbol.starts_with("cuLaunch") && !symbol.starts_with("cuLaunchHostFunc") {
+            Self::Launch
+        } else if symbol.contains("Synchronize") || (symbol.starts_with("cuMemcpy") && !symbol.contains("Async")) {
+            Self::Wait
+        } else {
+            Self::Other
         }
     }
 }

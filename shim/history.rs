@@ -58,6 +58,21 @@ impl Default for History {
 }
 
 impl Record {
+    pub fn new(number: u64, loaded: &Arc<Loaded>, shape: Shape, stack: Stack, words: Words) -> Self {
+        Self {
+            number,
+            loaded: Arc::clone(loaded),
+            shape,
+            stack,
+            lane: None,
+            words,
+            node: None,
+            is_watched: false,
+            is_looked_after: false,
+            shares_marker: false,
+        }
+    }
+
     /// All that a report says about the launch, but its number.
     pub fn likeness(&self) -> impl Hash {
         (Arc::as_ptr(&self.loaded), self.shape, self.stack, &self.words[..])

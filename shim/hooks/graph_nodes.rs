@@ -162,19 +162,8 @@ impl KernelWork {
     }
 
     pub fn record(&self, event: &Event, position: usize) -> Record {
-        let (loaded, shape) = (Arc::clone(&self.loaded), self.dimensions.into());
-        Record {
-            number: 0,
-            loaded,
-            shape,
-            stack: event.stack,
-            lane: None,
-            words: Default::default(),
-            node: Some(position),
-            is_watched: false,
-            is_looked_after: false,
-            shares_marker: false,
-        }
+        let record = Record::new(0, &self.loaded, self.dimensions.into(), event.stack, Default::default());
+        Record { node: Some(position), ..record }
     }
 
     fn seen(&self, occasion: &Occasion) -> Seen<'static> {

@@ -132,19 +132,7 @@ impl Memo {
     }
 
     fn record(&mut self, number: u64, shape: Shape, words: Words) -> Record {
-        let (loaded, stack) = (Arc::clone(&self.loaded), self.stack.capture());
-        Record {
-            number,
-            loaded,
-            shape,
-            stack,
-            lane: None,
-            words,
-            node: None,
-            is_watched: false,
-            is_looked_after: false,
-            shares_marker: false,
-        }
+        Record::new(number, &self.loaded, shape, self.stack.capture(), words)
     }
 
     /// The values of the kernel's pointers in the launch that was last planned.

@@ -47,6 +47,15 @@ pub(super) struct Element {
     pub offset: i64,
 }
 
+/// Accesses to an [`Element`] whose alignment only depends on the root's.
+pub(super) struct Indexed {
+    root: ValueId,
+    pub element: Element,
+    /// The bytes touched, counted from `root + scale * index`.
+    span: Range<i64>,
+    align: u32,
+}
+
 /// The indices of an [`Element`] that pass: `count` of them from `first` on.
 pub(super) struct Passing {
     pub first: i64,
@@ -179,47 +188,41 @@ impl Emitter<'_, '_> {
         (is_near && is_wide).then_some(Element { index, signed, scale, offset: form.constant })
     }
 
-    /// The access as an [`Element`] whose alignment only depends on the root's, with `span` counted from the element.
-    fn as_aligned_element(&self, root: ValueId, access: &Access, span: &Range<i64>) -> Option<(Element, Range<i64>)> {
-        let element = self.as_element(root, access)?;
+    pub(super) fn as_indexed(&self, root: ValueId, access: &Access, span: &Range<i64>) -> Option<Indexed> {
+        let (element, align) = (self.as_element(root, access)?, access.align);
         let span = span.start + element.offset..span.end + element.offset;
-        self.facts.keeps_alignment(access.address, root, access.align).then_some((element, span))
+        self.facts.keeps_alignment(access.address, root, align).then_some(Indexed { root, element, span, align })
     }
 
-    /// For an [`Element`] of an array that the PTX declares: its index, and the first and the last that pass.
-    pub(super) fn fixed_indices(
-        &self,
-        root: ValueId,
-        access: &Access,
-        span: &Range<i64>,
-    ) -> Option<(ValueId, [i64; 2])> {
-        let (Element { index, signed, scale, .. }, span) = self.as_aligned_element(root, access, span)?;
-        Some((index, indices([-span.start, self.fixed_size(root, access.align)? - span.end], scale, signed)))
+    /// In an array that the PTX declares: the first and the last index that pass.
+    pub(super) fn fixed_indices(&self, Indexed { root, element, span, align }: &Indexed) -> Option<[i64; 2]> {
+        Some(indices([-span.start, self.fixed_size(*root, *align)? - span.end], element.scale, element.signed))
     }
 
-    /// For an [`Element`] whose first index is known beforehand.
-    pub(super) fn passing(&mut self, root: ValueId, access: &Access, span: &Range<i64>) -> Option<Passing> {
-        if let Some((_, [first, last])) = self.fixed_indices(root, access, span) {
+    /// If the first index is known beforehand.
+    pub(super) fn passing(&mut self, indexed: &Indexed) -> Option<Passing> {
+        if let Some([first, last]) = self.fixed_indices(indexed) {
             let [count, most] = [last + 1, last].map(|end| self.out.compute(32, "mov.u32", (end - first).max(0)));
             return Some(Passing { first, count, most });
         }
-        let (Element { signed, scale, .. }, span) = self.as_aligned_element(root, access, span)?;
+        let Indexed { root, element: Element { signed, scale, .. }, ref span, align } = *indexed;
         (self.unit.policy.pointers == Pointers::Starts).then_some(())?;
         let [first, _] = indices([-span.start, 0], scale, signed);
-        let at = self.place_gate(root, Tested::Count { scale, signed }, span, access.align)?;
+        let at = self.place_gate(root, Tested::Count { scale, signed }, span.clone(), align)?;
         let [count, most] = [at, at + 4].map(|at| self.gate_value(32, at));
         Some(Passing { first, count, most })
     }
 
     /// The whole check of an [`Element`].
     pub(super) fn gate_index(&mut self, root: ValueId, access: &Access, span: &Range<i64>) -> Option<Temp> {
-        let (Element { index, signed, scale, .. }, from_element) = self.as_aligned_element(root, access, span)?;
-        if let Some(Passing { first, count, .. }) = self.passing(root, access, span) {
+        let indexed = self.as_indexed(root, access, span)?;
+        let Element { index, signed, scale, .. } = indexed.element;
+        if let Some(Passing { first, count, .. }) = self.passing(&indexed) {
             let index = self.value(index);
             let above = self.out.compute(32, "sub.s32", format_args!("{index}, {first}"));
             return Some(self.out.compute(1, "setp.lt.u32", format_args!("{above}, {count}")));
         }
-        let at = self.place_gate(root, Tested::Index { scale, signed }, from_element, access.align)?;
+        let at = self.place_gate(root, Tested::Index { scale, signed }, indexed.span, indexed.align)?;
         let (index, always) = (self.value(index), self.out.compute(1, "mov.pred", 1));
         Some(self.is_between(index, if signed { "s32" } else { "u32" }, at, always))
     }

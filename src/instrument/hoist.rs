@@ -75,7 +75,9 @@ impl Emitter<'_, '_> {
         // A shared address has 32 bits, and so a check in the loop costs it little.
         let is_array = self.values[access.address].bits == 64 && self.fixed_size(root, 1).is_some();
         (is_array || self.passed_by_host(root).is_some()).then_some(())?;
-        Some(Candidate { indexed: self.fixed_indices(root, access, &span), members: group.members, root, span })
+        let indexed = self.as_indexed(root, access, &span);
+        let indexed = indexed.and_then(|indexed| Some((indexed.element.index, self.fixed_indices(&indexed)?)));
+        Some(Candidate { indexed, members: group.members, root, span })
     }
 
     pub(super) fn plan_hoist(&mut self, id: LoopId) -> Option<Hoist> {

@@ -4,7 +4,7 @@
 //! looked up when a check against those fails.
 
 use petgraph::graphmap::DiGraphMap;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::abi::Leeway;
 use super::bounds::Limits;
@@ -62,17 +62,16 @@ impl Emitter<'_, '_> {
                 pending.extend(merges.neighbors(root));
             }
         }
-        let roots = FxHashSet::from_iter(nodes.keys().copied());
         // A merge is looked up by its own value, so that must be the link's.
         let is_unmoved = |&input: &ValueId| {
-            self.facts.origins.root(input).is_none_or(|root| root == input || !roots.contains(&root))
+            self.facts.origins.root(input).is_none_or(|root| root == input || !nodes.contains_key(&root))
         };
         let can_look_up = |root: &ValueId| match self.values[*root].value {
             Value::Phi(phi) => self.values.phis[phi].inputs.iter().all(is_unmoved),
             _ => links.contains_key(root),
         };
         let passed = self.facts.passed_roots(&self.unit.analysis.pointer_parameters);
-        (roots.iter().all(can_look_up) && !passed.iter().any(|root| roots.contains(root))).then_some(())?;
+        (nodes.keys().all(can_look_up) && !passed.iter().any(|root| nodes.contains_key(root))).then_some(())?;
         let ones = possible_ones(&self.facts.ssa.values);
         for access in &self.facts.ssa.accesses {
             let root = self.facts.origins.root(access.address);

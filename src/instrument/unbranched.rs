@@ -97,7 +97,8 @@ impl Emitter<'_, '_> {
         let root = self.facts.origins.of(access.address, access.space.into())?.root;
         let has_elements =
             group.members.iter().all(|&member| self.as_element(root, &self.facts.ssa.accesses[member]).is_some());
-        Some((root, self.passing(root, access, group.span.as_ref().filter(|_| has_elements)?)?))
+        let indexed = self.as_indexed(root, access, group.span.as_ref().filter(|_| has_elements)?)?;
+        Some((root, self.passing(&indexed)?))
     }
 
     /// Unless the check `passes`, reads some valid element, the table's header, or nothing.
