@@ -297,8 +297,12 @@ impl<'p, 'a> Machine<'p, 'a> {
             return None;
         };
         let bits = self.values[a].bits;
-        if signed || !(0..64).contains(start) || !(1..63).contains(length) || start + length > bits.into() {
+        if !(0..64).contains(start) || !(1..63).contains(length) || start + length > bits.into() {
             return None;
+        }
+        if signed {
+            let raised = self.values.with_constant(Op::Shl, a, i64::from(bits) - start - length);
+            return Some(self.values.with_constant(Op::Shr(true), raised, i64::from(bits) - length));
         }
         let mask = (1 << length) - 1;
         let [base] = inserted_into else {

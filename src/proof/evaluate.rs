@@ -183,7 +183,7 @@ impl Prover<'_> {
             return Some(Form::atom(atom));
         }
         let solver = &mut self.work.solver;
-        let Interval { low, high } = solver.natural_interval(&form);
+        let Interval { low, high } = solver.natural_range(&form);
         let range = Interval::new(floor_div(low, divisor), floor_div(high, divisor));
         let atom = Interval::of_type(66, true).contains(range).then(|| solver.atom(range, solver.home(&form)))?;
         if let Some(remainder) = form.combine(1, &Form::atom(atom), -divisor) {

@@ -161,9 +161,16 @@ impl Solver {
         Self::span(form, |atom| self.ranges[atom])
     }
 
-    /// The interval under no assumption.
-    pub fn natural_interval(&self, form: &Form) -> Interval {
-        Self::span(form, |atom| self.atoms[atom].natural)
+    /// The range under no assumption.
+    pub fn natural_range(&mut self, form: &Form) -> Interval {
+        if form.terms.iter().all(|term| self.atoms[term.0 as usize].definition.is_empty()) {
+            return Self::span(form, |atom| self.atoms[atom].natural);
+        }
+        let scope = self.scope();
+        self.enter(0);
+        let range = self.range(form);
+        self.enter(scope);
+        range
     }
 
     fn span(form: &Form, range: impl Fn(usize) -> Interval) -> Interval {
