@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import taking_turns
 from commands import cost
 
 HERE = Path(__file__).resolve().parent
@@ -50,9 +51,8 @@ def table(title: str, results: dict[str, Results], cell: Callable[[float, float]
         print(f"| {name} | {base:.2f} | {' | '.join(cells)} |")
 
 
-def ratios(title: str, commands: dict[str, list[str]], rounds: int, has_mean: bool = True) -> bool:
+def ratios(title: str, results: dict[str, Results], has_mean: bool = True) -> bool:
     """Prints the table, and says whether every result equals the native one."""
-    results = best_of_rounds(commands, rounds)
     table(title, results, lambda own, base: f"{own / base:.2f}x")
     native, *others = results.values()
     if has_mean:
@@ -114,6 +114,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=sizes + others, default=sizes + others)
     parser.add_argument("--no-sanitizer", action="store_true", help=f"leave out {SANITIZER}, which is slow")
     parser.add_argument("--rounds", type=int, default=3, help="the best of this many is printed")
+    parser.add_argument("--first-step-rounds", type=int, default=3, help="the same, for the start of training")
     args = parser.parse_args()
     plain = {"native": [], "cuguard": [args.cuguard, "run", "--"]}
     sanitizer = {} if args.no_sanitizer else {SANITIZER: [SANITIZER, "--report-api-errors", "no"]}
@@ -130,7 +131,7 @@ def main() -> int:
             run(["nvcc", "-O2", "-std=c++17", "-arch=native", *flags, str(HERE / source), "-o", program])
         for size in (size for size in sizes if size in args.only):
             commands = {name: [*tool, kernels, size] for name, tool in tools.items()}
-            are_equal.append(ratios(f"{size} inputs", commands, args.rounds))
+            are_equal.append(ratios(f"{size} inputs", best_of_rounds(commands, args.rounds)))
         if "host" in args.only:
             commands = {name: [*tool, calls] for name, tool in tools.items()}
             commands["cuguard, no PTX"] = [*plain["cuguard"], without_ptx]
@@ -143,14 +144,13 @@ def main() -> int:
     if "triton" in args.only:
         script = [sys.executable, str(HERE / "triton_kernels.py")]
         commands = {name: [*tool, *script] for name, tool in {**plain, **sanitizer}.items()}
-        are_equal.append(ratios("Triton", commands, args.rounds))
+        are_equal.append(ratios("Triton", best_of_rounds(commands, args.rounds)))
     if "training" in args.only:
-        script = [sys.executable, str(HERE / "training.py")]
-        commands = {name: [*tool, *script] for name, tool in plain.items()}
-        # PyTorch's CUDA graphs fail under compute-sanitizer.
-        reduced = ["--rounds", "1", "--modes", "eager", "default"]
-        commands |= {name: [*tool, *script, *reduced] for name, tool in sanitizer.items()}
-        are_equal.append(ratios("training", commands, args.rounds, has_mean=False))
+        steps = taking_turns.time_steps({**plain, **sanitizer}, args.rounds, SANITIZER)
+        are_equal.append(ratios("training step", steps, has_mean=False))
+        for mode in ("eager", "reduce-overhead"):
+            commands = {name: [*tool, *taking_turns.SCRIPT, "--first", mode] for name, tool in plain.items()}
+            ratios("start, and GPU memory", best_of_rounds(commands, args.first_step_rounds), has_mean=False)
     return not all(are_equal)
 
 

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Time a transformer's training step in each mode, and print its microseconds and its loss."""
+"""Train a transformer. For each line of input, `MODEL MODE STEPS`, print the microseconds of one step and the loss."""
 
 import argparse
-import itertools
+import functools
+import sys
 import time
 from collections.abc import Callable
 
@@ -11,9 +12,9 @@ import torch  # noqa: E402
 
 # Layers, width and tokens in a batch. The small model's step is bound by the host, and the large one's by the GPU.
 MODELS = {"small": (2, 512, 32 * 256), "large": (12, 768, 64 * 256)}
-MODES = ["eager", "default", "reduce-overhead"]
 
 
+@functools.cache
 def trainer(model_name: str, mode: str) -> Callable[[int], tuple[float, float]]:
     """A function that trains for some steps, and returns the last loss and the seconds of one step."""
     torch.manual_seed(0)
@@ -39,21 +40,17 @@ def trainer(model_name: str, mode: str) -> Callable[[int], tuple[float, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20, help="the best of this many is printed")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
-    args = parser.parse_args()
-    rounds, most_memory = args.rounds, 0
-    for mode, model in itertools.product(args.modes, MODELS):
-        train = trainer(model, mode)
-        loss, _ = train(1)
-        if not most_memory:
-            print("first-step", 1e6 * (time.perf_counter() - began), "-")
-        loss, _ = train(3) if model == "small" else (loss, 0)
-        steps = min(rounds, 10 if model == "small" else 2)
-        print(f"{model}-{mode}", 1e6 * min(train(steps)[1] for _ in range(rounds)), f"{loss:.5f}")
+    parser.add_argument("--first", metavar="MODE", help="instead, time the start and the first step, and print memory")
+    if mode := parser.parse_args().first:
+        trainer("large", mode)(1)
+        print(f"first-step-{mode}", 1e6 * (time.perf_counter() - began), "-")
+        trainer("large", mode)(3)
         free, total = torch.cuda.mem_get_info()
-        most_memory = max(most_memory, total - free)
-    print("peak-MiB", most_memory >> 20, "-")
+        print(f"MiB-{mode}", (total - free) >> 20, "-")
+        return
+    for model, mode, steps in map(str.split, sys.stdin):
+        loss, seconds = trainer(model, mode)(int(steps))
+        print(1e6 * seconds, f"{loss:.5f}", flush=True)
 
 
 if __name__ == "__main__":
