@@ -4,9 +4,8 @@
 #![allow(non_snake_case, reason = "the driver's names")]
 
 use std::cell::Cell;
-use std::sync::LazyLock;
 
-use super::dispatch::{self, Call, Role};
+use super::dispatch::{self, call_of};
 use super::ffi::{
     AnyNode, Copy2D, Copy3D, Dimensions, Handle, KernelNode, KernelNodeStart, LaunchConfig, Ptr, RawArguments, Status,
     Word,
@@ -39,13 +38,6 @@ macro_rules! export {
     }};
 }
 
-macro_rules! call_of {
-    ($name:ident) => {{
-        static ROLE: LazyLock<Role> = LazyLock::new(|| Role::of(stringify!($name)));
-        Call::with_role(stringify!($name), *ROLE)
-    }};
-}
-
 macro_rules! hook {
     ($name:ident ($($argument:ident: $type:ty),*) [$session:ident $call:ident $real:ident] $body:expr) => {
         export!($name ($($argument: $type),*) |address| {
@@ -60,14 +52,14 @@ macro_rules! hook {
             };
             let unhooked = || answered.get().unwrap_or_else(|| driver($($argument),*));
             #[allow(unused_variables, reason = "not every body needs all three")]
-            dispatch::run(call_of!($name), &[$($argument.word()),*], |$session, $call| $body, unhooked)
+            dispatch::run(call_of!(stringify!($name)), &[$($argument.word()),*], |$session, $call| $body, unhooked)
         })
     };
 }
 
 macro_rules! observed {
     ($name:ident ($($argument:ident)*)) => {
-        export!($name ($($argument: usize),*) |address| interpose::forward(call_of!($name), address, [$($argument),*]))
+        export!($name ($($argument: usize),*) |address| interpose::forward(call_of!(stringify!($name)), address, [$($argument),*]))
     };
 }
 
@@ -188,7 +180,7 @@ driver_api! {
         (to: u64, from: u64, size: u64) => copies::run(session, call, &Span::linear(to, from, size), &|| real(to, from, size));
         cuMemcpyAsync | cuMemcpyAsync_ptsz | cuMemcpyHtoDAsync_v2 | cuMemcpyHtoDAsync_v2_ptsz | cuMemcpyDtoHAsync_v2 | cuMemcpyDtoHAsync_v2_ptsz
         | cuMemcpyDtoDAsync_v2 | cuMemcpyDtoDAsync_v2_ptsz
-        (to: u64, from: u64, size: u64, stream: Handle) => copies::run(session, call, &Span::linear(to, from, size), &|| real(to, from, size, stream));
+        (to: u64, from: u64, size: u64, stream: Handle) => copies::queue(session, call, stream, &Span::linear(to, from, size), &|| real(to, from, size, stream));
         cuMemcpyPeer | cuMemcpyPeer_ptds (to: u64, a: Handle, from: u64, b: Handle, size: u64) =>
             copies::run(session, call, &Span::linear(to, from, size), &|| real(to, a, from, b, size));
         cuMemcpyPeerAsync | cuMemcpyPeerAsync_ptsz (to: u64, a: Handle, from: u64, b: Handle, size: u64, stream: Handle) =>
@@ -206,13 +198,13 @@ driver_api! {
         cuMemsetD8_v2 | cuMemsetD8_v2_ptds | cuMemsetD16_v2 | cuMemsetD16_v2_ptds | cuMemsetD32_v2 | cuMemsetD32_v2_ptds (to: u64, value: u32, count: u64) =>
             copies::run(session, call, &[Span::of_fill(call, to, 0, count, 1)], &|| real(to, value, count));
         cuMemsetD8Async | cuMemsetD8Async_ptsz | cuMemsetD16Async | cuMemsetD16Async_ptsz | cuMemsetD32Async | cuMemsetD32Async_ptsz
-        (to: u64, value: u32, count: u64, stream: Handle) => copies::run(session, call, &[Span::of_fill(call, to, 0, count, 1)], &|| real(to, value, count, stream));
+        (to: u64, value: u32, count: u64, stream: Handle) => copies::queue(session, call, stream, &[Span::of_fill(call, to, 0, count, 1)], &|| real(to, value, count, stream));
         cuMemsetD2D8_v2 | cuMemsetD2D8_v2_ptds | cuMemsetD2D16_v2 | cuMemsetD2D16_v2_ptds | cuMemsetD2D32_v2 | cuMemsetD2D32_v2_ptds
         (to: u64, pitch: u64, value: u32, width: u64, height: u64) =>
             copies::run(session, call, &[Span::of_fill(call, to, pitch, width, height)], &|| real(to, pitch, value, width, height));
         cuMemsetD2D8Async | cuMemsetD2D8Async_ptsz | cuMemsetD2D16Async | cuMemsetD2D16Async_ptsz | cuMemsetD2D32Async | cuMemsetD2D32Async_ptsz
         (to: u64, pitch: u64, value: u32, width: u64, height: u64, stream: Handle) =>
-            copies::run(session, call, &[Span::of_fill(call, to, pitch, width, height)], &|| real(to, pitch, value, width, height, stream));
+            copies::queue(session, call, stream, &[Span::of_fill(call, to, pitch, width, height)], &|| real(to, pitch, value, width, height, stream));
 
         cuCtxSetLimit (limit: u32, value: usize) => {
             session.revision.fetch_add(1, std::sync::atomic::Ordering::Relaxed);

@@ -20,18 +20,28 @@ impl Session {
         running
     }
 
+    /// The launches after `first` that no marker tells it from.
+    fn sharing_marker_with(&self, first: &Record) -> Vec<Record> {
+        let lane = |record: &Record| record.lane.map(std::ptr::from_ref);
+        let later = self.history.select(|record| record.number > first.number && lane(record) == lane(first));
+        later.into_iter().take_while(|record| record.shares_marker).collect()
+    }
+
     pub fn explain_death(&self, surfaced: &Event, status: Status) {
         if self.report_fatal_probe() {
             return self.stop_unless_told_to_go_on();
         }
         let (running, first_failure) = (self.running(), *self.failures.first.lock());
         let launches: Vec<_> = running.iter().map(Record::launch).collect();
+        let sharers = running.first().map(|first| self.sharing_marker_with(first)).unwrap_or_default();
+        let sharing: Vec<_> = sharers.iter().map(Record::launch).collect();
         let death = Death {
             surfaced,
             code: status.0,
             error: driver::error_name(status),
             running: &launches,
-            may_be_a_repeat: running.first().is_some_and(|record| record.shares_marker),
+            sharing: &sharing,
+            are_alike: sharers.iter().all(|record| record.likeness() == running[0].likeness()),
             arguments: running.first().map_or(&[], |record| &record.words),
             ran_for: self.faults.running_since.lock().map(|(_, since)| since.elapsed()),
             limit: self.display_limit(),

@@ -13,12 +13,14 @@ use super::{driver, os};
 use crate::finding::Foreign;
 use crate::instrument::abi::{Bounds, Leeway, Table};
 use crate::launch::BufferView;
-use crate::memory::{Declaration, Memory, NULL_REACH};
+use crate::memory::{Buffer, Memory, NULL_REACH};
 
 /// The driver maps nothing below this.
 const DEVICE_FLOOR: u64 = 1 << 32;
 
-const MAX_PENDING: usize = 1024;
+/// The driver reserves addresses in regions of this many bits, which the host's own memory then stays out of.
+const REGION_BITS: u32 = 25;
+const REGION_WORDS: usize = 256;
 
 /// With the epoch and the floor that it was made for.
 type LatestTable = ((u64, u64), Arc<Table>);
@@ -26,9 +28,7 @@ type LatestTable = ((u64, u64), Arc<Table>);
 #[derive(Default)]
 pub struct Buffers {
     memory: RwLock<Memory>,
-    /// What pools have said since anything needed to know. One by one, each would find the map out of the CPU's cache.
-    pending: Mutex<Vec<Declaration>>,
-    has_pending: AtomicBool,
+    pub regions: Regions,
     epoch: AtomicU64,
     /// As `epoch`, but pool blocks do not count.
     driver_epoch: AtomicU64,
@@ -37,58 +37,44 @@ pub struct Buffers {
     distrusts_heap: AtomicBool,
 }
 
+/// Where buffers have been, roughly and with no lock.
+pub struct Regions {
+    /// An allocation has failed, and so a zero may be meant for a buffer.
+    pub has_null: AtomicBool,
+    bits: [AtomicU64; REGION_WORDS],
+}
+
+impl Default for Regions {
+    fn default() -> Self {
+        Self { has_null: false.into(), bits: [const { AtomicU64::new(0) }; REGION_WORDS] }
+    }
+}
+
+impl Regions {
+    fn bit(&self, region: u64) -> (&AtomicU64, u64) {
+        (&self.bits[(region / 64) as usize % REGION_WORDS], 1 << (region % 64))
+    }
+
+    fn add(&self, buffer: &Buffer) {
+        let regions = (buffer.start >> REGION_BITS..=buffer.limit() >> REGION_BITS).take(64 * REGION_WORDS);
+        regions.map(|region| self.bit(region)).for_each(|(word, bit)| _ = word.fetch_or(bit, Relaxed));
+    }
+
+    /// False for most numbers that do not point into a buffer.
+    pub fn may_hold(&self, address: u64) -> bool {
+        let (word, bit) = self.bit(address >> REGION_BITS);
+        (DEVICE_FLOOR..1 << 48).contains(&address) && word.load(Relaxed) & bit != 0
+    }
+}
+
 impl Buffers {
     pub fn read(&self) -> RwLockReadGuard<'_, Memory> {
-        self.catch_up();
-        self.read_without_blocks()
-    }
-
-    /// Only the pools' blocks at these addresses are sure to be up to date.
-    pub fn read_at(&self, addresses: impl IntoIterator<Item = u64>) -> RwLockReadGuard<'_, Memory> {
-        let memory = self.read_without_blocks();
-        let is_stale = |address| {
-            let around = memory.blocks.around(address);
-            self.pending.lock().iter().any(|block| block.touches(&around))
-        };
-        if !self.has_pending.load(Acquire) || !addresses.into_iter().any(is_stale) {
-            return memory;
-        }
-        drop(memory);
-        self.read()
-    }
-
-    /// The pools' blocks may be out of date.
-    pub fn read_without_blocks(&self) -> RwLockReadGuard<'_, Memory> {
         self.memory.read()
     }
 
-    pub fn declare(&self, declaration: Declaration) {
-        let mut pending = self.pending.lock();
-        pending.push(declaration);
-        pending.spare_capacity_mut().first().inspect(|next| os::prefetch(*next));
-        self.has_pending.store(true, Release);
-        if pending.len() >= MAX_PENDING {
-            drop(pending);
-            self.catch_up();
-        }
-    }
-
-    /// Whether the bytes lie in a block that was only just handed out. Filling a new tensor then costs no catching up.
-    pub fn is_in_fresh_block(&self, address: u64, length: u64) -> bool {
-        let holds = |block: &Declaration| {
-            address.checked_sub(block.start).is_some_and(|at| at.saturating_add(length) <= block.size)
-        };
-        self.has_pending.load(Acquire) && {
-            let pending = self.pending.lock();
-            let found = pending.iter().rposition(holds);
-            found.is_some_and(|found| pending[found + 1..].iter().all(|later| later.start != pending[found].start))
-        }
-    }
-
-    fn catch_up(&self) {
-        if self.has_pending.load(Acquire) {
-            self.change_blocks(|_| ());
-        }
+    pub fn insert(&self, buffer: Buffer) {
+        self.regions.add(&buffer);
+        self.change(|memory| memory.insert(buffer));
     }
 
     pub fn change<T>(&self, change: impl FnOnce(&mut Memory) -> T) -> T {
@@ -104,17 +90,11 @@ impl Buffers {
 
     pub fn change_blocks<T>(&self, change: impl FnOnce(&mut Memory) -> T) -> T {
         let mut memory = self.memory.write();
-        self.epoch.fetch_add(1, Release);
-        if self.has_pending.load(Acquire) {
-            let mut pending = self.pending.lock();
-            memory.declare_all(&mut pending);
-            self.has_pending.store(false, Release);
-        }
+        self.epoch.store(self.epoch.load(Relaxed) + 1, Release);
         change(&mut memory)
     }
 
     pub fn epoch(&self) -> u64 {
-        self.catch_up();
         self.epoch.load(Acquire)
     }
 
@@ -141,16 +121,30 @@ pub struct Seen<'s> {
     pub replayed: Option<Handle>,
 }
 
+impl Seen<'_> {
+    fn tracked_in(&self, memory: &Memory, pointer: u64) -> Option<Bounds> {
+        let captured = self.replayed.and_then(|kernel| memory.blocks.captured(kernel, pointer));
+        let whole = memory.bounds(pointer)?;
+        Some(captured.filter(|_| !whole.range.is_empty()).map_or(whole, |range| Bounds { range, leeway: Leeway::None }))
+    }
+}
+
 impl BufferView for Seen<'_> {
     fn epoch(&self) -> u64 {
         self.session.buffers.epoch()
     }
 
     fn tracked(&self, pointer: u64) -> Option<Bounds> {
+        self.tracked_in(&self.session.buffers.read(), pointer)
+    }
+
+    fn agrees_with(&self, lookups: &[(u64, Bounds)]) -> bool {
         let memory = self.session.buffers.read();
-        let captured = self.replayed.and_then(|kernel| memory.blocks.captured(kernel, pointer));
-        let whole = memory.bounds(pointer)?;
-        Some(captured.filter(|_| !whole.range.is_empty()).map_or(whole, |range| Bounds { range, leeway: Leeway::None }))
+        let is_tracked_so =
+            |(pointer, bounds): &&(u64, Bounds)| self.tracked_in(&memory, *pointer).as_ref() == Some(bounds);
+        let settled = lookups.iter().take_while(is_tracked_so).count();
+        drop(memory);
+        lookups[settled..].iter().all(|(pointer, bounds)| self.bounds(*pointer) == *bounds)
     }
 
     fn is_ambiguous(&self, pointer: u64) -> bool {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 
-use super::dispatch::Call;
+use super::dispatch::call_of;
 use super::session::Session;
 
 /// Waits for the device, and returns the errors since the last call as text, valid until this thread's next call.
@@ -15,7 +15,7 @@ extern "C" fn cuguard_checkpoint() -> *const c_char {
     }
     let errors = Session::existing().and_then(|session| {
         session.guarded(|| {
-            session.contexts.live().into_iter().for_each(|context| session.settle(context, &Call::new("a test's end")));
+            session.contexts.live().into_iter().for_each(|context| session.settle(context, &call_of!("a test's end")));
             session.rearm_checks();
             session.reporter.start_afresh()
         })

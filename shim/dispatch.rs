@@ -18,30 +18,58 @@ pub enum Role {
     /// The runtime asks these around every call, and they would push all else out of the flight recorder.
     Question,
     Launch,
+    /// It changes a kernel, and queues no work.
+    Setting,
+    /// It queues a fill or a copy within device memory, which the driver has checked and so cannot fault.
+    Fill,
     /// After it, the program may expect to see results.
     Wait,
     Other,
 }
 
-pub struct Call {
+/// What is the same for each call of one function.
+pub struct Function {
     /// With any version and stream suffix.
     symbol: &'static str,
-    pub role: Role,
+    role: Role,
+    is_per_thread: bool,
+    recorded: recorder::Name,
+}
+
+pub struct Call {
+    function: &'static Function,
     /// The hook has said why it failed.
     is_explained: Cell<bool>,
 }
 
-impl Call {
+/// A call of the function with this name.
+macro_rules! call_of {
+    ($name:expr) => {{
+        use $crate::shim::dispatch::{Call, Function};
+        static FUNCTION: std::sync::LazyLock<Function> = std::sync::LazyLock::new(|| Function::new($name));
+        Call::new(&FUNCTION)
+    }};
+}
+pub(super) use call_of;
+
+impl Function {
     pub fn new(symbol: &'static str) -> Self {
-        Self::with_role(symbol, Role::Other)
+        let is_per_thread = symbol.ends_with("_ptsz") || symbol.ends_with("_ptds");
+        Self { symbol, role: Role::of(symbol), is_per_thread, recorded: recorder::Name::of(symbol) }
+    }
+}
+
+impl Call {
+    pub fn new(function: &'static Function) -> Self {
+        Self { function, is_explained: false.into() }
     }
 
-    pub fn with_role(symbol: &'static str, role: Role) -> Self {
-        Self { symbol, role, is_explained: false.into() }
+    pub fn role(&self) -> Role {
+        self.function.role
     }
 
     pub fn name(&self) -> &'static str {
-        interpose::base_name(self.symbol)
+        interpose::base_name(self.function.symbol)
     }
 
     pub fn event(&self) -> Event {
@@ -51,7 +79,7 @@ impl Call {
     /// The stream that this form of the call means by `stream`.
     pub fn stream(&self, stream: Handle) -> Handle {
         match stream {
-            0 if self.symbol.ends_with("_ptsz") || self.symbol.ends_with("_ptds") => PER_THREAD_STREAM,
+            0 if self.function.is_per_thread => PER_THREAD_STREAM,
             0 => LEGACY_STREAM,
             _ => stream,
         }
@@ -73,9 +101,9 @@ pub fn run(
     let mut result = None;
     let watched = |session: &'static Session| {
         session.guarded(|| {
-            let slot = (call.role != Role::Question).then(|| record(session, &call, arguments));
-            // A launch's hook knows better.
-            if matches!(call.role, Role::Wait | Role::Other) {
+            let slot = (call.role() != Role::Question).then(|| record(session, &call, arguments));
+            // The hooks of launches and fills know better.
+            if matches!(call.role(), Role::Wait | Role::Other) {
                 session.owed_markers.pay();
             }
             let status = *result.insert(hook(session, &call));
@@ -83,7 +111,7 @@ pub fn run(
             session.poll_device();
             if !status.is_ok() && !call.is_explained.get() {
                 session.call_failed(&call, status);
-            } else if call.role == Role::Wait && session.zones.is_due() {
+            } else if call.role() == Role::Wait && session.zones.is_due() {
                 session.scan_zones(false);
             }
         })
@@ -92,6 +120,7 @@ pub fn run(
     result.unwrap_or_else(unhooked)
 }
 
+#[inline(always)]
 fn record(session: &Session, call: &Call, arguments: &[u64]) -> recorder::Slot<'static> {
     static THREADS: AtomicU32 = AtomicU32::new(0);
     thread_local! {
@@ -101,16 +130,33 @@ fn record(session: &Session, call: &Call, arguments: &[u64]) -> recorder::Slot<'
     let (thread, nth) = POSITION.get();
     let thread = if thread == 0 { THREADS.fetch_add(1, Relaxed) + 1 } else { thread };
     POSITION.set((thread, nth + 1));
-    recorder::begin(session.reporter.recorder(), thread, nth, os::ticks(), call.symbol, arguments)
+    recorder::begin(session.reporter.recorder(), thread, nth, os::ticks(), &call.function.recorded, arguments)
 }
 
 impl Role {
-    pub fn of(symbol: &str) -> Self {
-        let questions = ["cuCtxGet", "cuDeviceGet", "cuStreamGet", "cuStreamIs", "cuFuncGet", "cuKernelGet"];
+    fn of(symbol: &str) -> Self {
+        let questions = [
+            "cuCtxGet",
+            "cuDeviceGet",
+            "cuStreamGet",
+            "cuStreamIs",
+            "cuFuncGet",
+            "cuKernelGet",
+            "cuPointerGet",
+            "cuDriverGet",
+            "cuOccupancy",
+            "cuTensorMapEncode",
+        ];
         if questions.iter().any(|start| symbol.starts_with(start)) {
             Self::Question
         } else if symbol.starts_with("cuLaunch") && !symbol.starts_with("cuLaunchHostFunc") {
             Self::Launch
+        } else if symbol.starts_with("cuFuncSet") || symbol.starts_with("cuKernelSet") {
+            Self::Setting
+        } else if ["cuMemsetD", "cuMemcpyDtoD"].iter().any(|start| symbol.starts_with(start))
+            && symbol.contains("Async")
+        {
+            Self::Fill
         } else if symbol.contains("Synchronize") || (symbol.starts_with("cuMemcpy") && !symbol.contains("Async")) {
             Self::Wait
         } else {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::context::Context;
-use super::dispatch::Call;
+use super::dispatch::{Call, call_of};
 use super::session::Session;
 use super::{driver, os, reporter};
 use crate::memory::{Buffer, Kind};
@@ -57,7 +57,7 @@ pub extern "C" fn before_teardown() {
     let Some(session) = Session::existing() else { return };
     session.guarded(|| {
         for context in session.contexts.live() {
-            session.settle(context, &Call::new("the program's exit"));
+            session.settle(context, &call_of!("the program's exit"));
             session.count_bad_accesses(context);
         }
     });

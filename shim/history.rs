@@ -29,13 +29,13 @@ pub struct Record {
     pub stack: Stack,
     /// Set if a marker follows the launch.
     pub lane: Option<&'static Lane>,
-    /// For a rewritten kernel, each of its pointers; for a watched one, the start of its arguments.
+    /// For a rewritten kernel, each of its pointers; for a watched one, what may be pointers.
     pub words: Words,
     pub node: Option<usize>,
     pub is_watched: bool,
     /// The device looked at its buffers' red zones right after it.
     pub is_looked_after: bool,
-    /// Its marker may only follow some repeats of it.
+    /// The watched launch before it on its stream got no marker.
     pub shares_marker: bool,
 }
 
@@ -74,8 +74,8 @@ impl Record {
     }
 
     /// All that a report says about the launch, but its number.
-    pub fn likeness(&self) -> impl Hash {
-        (Arc::as_ptr(&self.loaded), self.shape, self.stack, &self.words[..])
+    pub fn likeness(&self) -> impl Hash + PartialEq {
+        (Arc::as_ptr(&self.loaded), self.lane.map(std::ptr::from_ref), self.shape, self.stack, &self.words[..])
     }
 
     pub fn launch(&self) -> Launch<'_> {

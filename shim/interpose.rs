@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::api::{self, Hook};
-use super::dispatch::{self, Call, Role};
+use super::dispatch::{self, Call, Function, Role};
 use super::ffi::{Ptr, Status};
 use super::os;
 use super::session::Session;
@@ -30,11 +30,14 @@ impl RealSymbol {
         CStr::from_bytes_with_nul(self.name.as_bytes()).unwrap_or_default()
     }
 
+    #[inline]
     pub fn address(&self) -> Option<usize> {
-        match self.address.load(Relaxed) {
-            0 => os::driver_symbol(self.name()).inspect(|&found| self.address.store(found, Relaxed)),
-            known => Some(known),
-        }
+        Some(self.address.load(Relaxed)).filter(|&known| known != 0).or_else(|| self.look_up())
+    }
+
+    #[cold]
+    fn look_up(&self) -> Option<usize> {
+        os::driver_symbol(self.name()).inspect(|&found| self.address.store(found, Relaxed))
     }
 }
 
@@ -86,8 +89,7 @@ pub(super) use with_any_arguments;
 
 /// A function that has no hook.
 struct Observed {
-    name: String,
-    role: Role,
+    function: Function,
     address: usize,
     callee: OnceLock<usize>,
 }
@@ -108,7 +110,7 @@ macro_rules! define_observer {
             let Some(real) = real else { return Status::NOT_FOUND };
             // SAFETY: see `with_any_arguments`.
             let real = unsafe { std::mem::transmute::<usize, extern "C" fn($(define_observer!(@word $argument)),*) -> Status>(real) };
-            let watch = |session: &Session, call: &Call| (note_if_launch(session, call), real($($argument),*)).1;
+            let watch = |session: &Session, call: &Call| (note_unhooked(session, call), real($($argument),*)).1;
             dispatch::run(call, &[], watch, || real($($argument),*))
         }
     };
@@ -116,17 +118,19 @@ macro_rules! define_observer {
 }
 with_any_arguments!(define_observer!());
 
-fn note_if_launch(session: &Session, call: &Call) {
-    if call.role == Role::Launch {
+fn note_unhooked(session: &Session, call: &Call) {
+    if matches!(call.role(), Role::Launch | Role::Fill) {
         session.owed_markers.pay();
+    }
+    if call.role() == Role::Launch {
         session.reporter.gap(None, format!("launches through this form of {} are not checked", call.name()));
     }
 }
 
 #[inline(never)]
 fn observe_slot(slot: usize, arguments: [usize; 16]) -> Status {
-    let Observed { name, role, address, callee } = OBSERVED[slot].wait();
-    forward(Call::with_role(name, *role), Some(*callee.get_or_init(|| os::past_hook(*address))), arguments)
+    let Observed { function, address, callee } = OBSERVED[slot].wait();
+    forward(Call::new(function), Some(*callee.get_or_init(|| os::past_hook(*address))), arguments)
 }
 
 /// A wrapper that only watches the result, so that every call's failure is seen.
@@ -143,8 +147,7 @@ pub fn observe(name: &str, real: usize) -> Option<usize> {
     let count = slots.len();
     let slot = *slots.entry(real).or_insert(count);
     OBSERVED.get(slot)?.get_or_init(|| Observed {
-        name: base_name(name).into(),
-        role: Role::of(name),
+        function: Function::new(name.to_owned().leak()),
         address: real,
         callee: OnceLock::new(),
     });

@@ -1,20 +1,25 @@
 //! Progress markers: after a launch, the device writes its number into host memory, which outlives the context.
 //!
-//! One costs a quarter of a launch. In a long run of launches that a report could not tell apart, several share one. The
-//! last of them is owed its marker until the program does anything else.
+//! One costs a quarter of a launch. Several launches share one where that hides little: in a long run that a report could
+//! not tell apart, or if they are not expected to fault. The last of them is owed its marker until the program does
+//! anything else that could.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
 use parking_lot::Mutex;
 
 use super::context::Context;
 use super::device::Lane;
+use super::dispatch::LEGACY_STREAM;
 use super::driver;
+use super::ffi::Handle;
 
 /// After this many launches that are alike, each marker serves `SHARE` of them.
 const SHORTEST_RUN: u64 = 32;
 const SHARE: u64 = 8;
+const ON_LEGACY: u8 = 1;
+const ON_OTHERS: u8 = 2;
 
 /// One stream's.
 #[derive(Default)]
@@ -23,15 +28,17 @@ pub struct Marker {
     word: Option<(&'static AtomicU64, u64)>,
     /// The number of the last launch that was marked, or is to be.
     latest: AtomicU64,
-    /// A hash of all that a report would say about the last watched launch.
+    /// The number of the last marker that was queued.
+    queued: AtomicU64,
+    /// That of the last watched launch's [`Run`].
     likeness: AtomicU64,
-    is_owed: AtomicBool,
     is_listed: AtomicBool,
 }
 
-/// The launches of one thread that were alike, up to its latest.
+/// The launches of one thread that may share markers, up to its latest.
 #[derive(Default)]
 pub struct Run {
+    /// What they have in common.
     likeness: u64,
     length: u64,
 }
@@ -40,7 +47,8 @@ pub struct Run {
 #[derive(Default)]
 pub struct Debts {
     lanes: Mutex<Vec<(&'static Context, &'static Lane)>>,
-    exist: AtomicBool,
+    /// [`ON_LEGACY`] and [`ON_OTHERS`], as the lanes have them.
+    kinds: AtomicU8,
 }
 
 impl Marker {
@@ -52,11 +60,19 @@ impl Marker {
 impl Lane {
     /// Has the device say when launch `number`, just queued, is over.
     pub fn mark(&self, number: u64) {
-        let Marker { word, latest, is_owed, .. } = &self.marker;
-        is_owed.store(false, Relaxed);
-        if word.is_some_and(|(_, address)| driver::write_in_order(self.stream, address, number).is_ok()) {
-            latest.store(number, Relaxed);
+        if self.queue_marker(number).is_some() {
+            self.marker.latest.store(number, Relaxed);
         }
+    }
+
+    fn queue_marker(&self, number: u64) -> Option<()> {
+        driver::write_in_order(self.stream, self.marker.word?.1, number).ok()?;
+        self.marker.queued.store(number, Relaxed);
+        Some(())
+    }
+
+    pub fn is_owed_marker(&self) -> bool {
+        self.marker.latest.load(Relaxed) > self.marker.queued.load(Relaxed)
     }
 
     pub fn has_marker(&self) -> bool {
@@ -74,33 +90,49 @@ impl Lane {
 
 impl Run {
     /// Call before a launch is queued. Says whether a later marker can serve it.
-    pub fn extend(&mut self, debts: &Debts, lane: &Lane, likeness: u64) -> bool {
+    ///
+    /// `likeness` is a hash of all that a report would say about it, or `None` if it is not expected to fault.
+    pub fn extend(&mut self, debts: &Debts, lane: &Lane, likeness: Option<u64>) -> bool {
+        let common = likeness.unwrap_or(std::ptr::from_ref(lane).addr() as u64);
         self.length += 1;
-        if self.likeness != likeness || lane.marker.likeness.load(Relaxed) != likeness {
+        if self.likeness != common || lane.marker.likeness.load(Relaxed) != common {
             debts.pay();
-            *self = Self { likeness, length: 1 };
-            lane.marker.likeness.store(likeness, Relaxed);
+            (self.likeness, self.length) = (common, 1);
+            lane.marker.likeness.store(common, Relaxed);
         }
-        self.length > SHORTEST_RUN && !self.length.is_multiple_of(SHARE)
+        debts.pay_unless_beside(lane.stream);
+        (self.length > SHORTEST_RUN || likeness.is_none()) && !self.length.is_multiple_of(SHARE) && lane.has_marker()
     }
+}
+
+fn kind_of(stream: Handle) -> u8 {
+    if stream == LEGACY_STREAM { ON_LEGACY } else { ON_OTHERS }
 }
 
 impl Debts {
     /// Instead of marking launch `number`, just queued.
     pub fn owe(&self, context: &'static Context, lane: &'static Lane, number: u64) {
         lane.marker.latest.store(number, Relaxed);
-        lane.marker.is_owed.store(true, Release);
         if !lane.marker.is_listed.load(Acquire) {
             let mut lanes = self.lanes.lock();
             lanes.extend((!lane.marker.is_listed.swap(true, Relaxed)).then_some((context, lane)));
-            self.exist.store(true, Release);
+            self.kinds.fetch_or(kind_of(lane.stream), Release);
         }
     }
 
-    /// Call before whatever could queue other work, wait, start a capture or destroy a stream.
+    /// Call before whatever could queue other work that may fault, wait, start a capture or destroy a stream.
     #[inline]
     pub fn pay(&self) {
-        if self.exist.load(Acquire) {
+        if self.kinds.load(Acquire) != 0 {
+            self.pay_each();
+        }
+    }
+
+    /// Call before queueing work that cannot fault. The legacy stream and the others wait for each other, so a marker
+    /// that came after such work could hold up more than the program meant to.
+    #[inline]
+    pub fn pay_unless_beside(&self, stream: Handle) {
+        if self.kinds.load(Acquire) & !kind_of(stream) != 0 {
             self.pay_each();
         }
     }
@@ -110,13 +142,10 @@ impl Debts {
         let mut lanes = self.lanes.lock();
         for (context, lane) in lanes.extract_if(.., |(_, lane)| lane.is_within_reach()) {
             lane.marker.is_listed.store(false, Release);
-            if lane.marker.is_owed.load(Acquire) && !context.has_ended() {
-                _ = driver::inside(context.handle, || {
-                    lane.mark(lane.marker.latest.load(Relaxed));
-                    Ok(())
-                });
+            if lane.is_owed_marker() && !context.has_ended() {
+                _ = driver::inside(context.handle, || Ok(lane.queue_marker(lane.marker.latest.load(Relaxed))));
             }
         }
-        self.exist.store(!lanes.is_empty(), Release);
+        self.kinds.store(lanes.iter().fold(0, |kinds, (_, lane)| kinds | kind_of(lane.stream)), Release);
     }
 }

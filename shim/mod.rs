@@ -20,6 +20,7 @@ mod kernels;
 #[cfg(unix)]
 mod linux;
 mod markers;
+mod memos;
 mod modules;
 mod nvrtc;
 mod os;
@@ -33,5 +34,6 @@ mod symbols;
 mod variants;
 #[cfg(windows)]
 pub mod windows;
+mod words;
 mod xids;
 mod zones;

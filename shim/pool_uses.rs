@@ -52,7 +52,7 @@ impl PoolUses {
         if !self.has_pools() {
             return SmallVec::new();
         }
-        let memory = session.buffers.read_without_blocks();
+        let memory = session.buffers.read();
         let is_borrowed = |buffer: &Buffer| {
             buffer.kind == Kind::StreamOrdered && (buffer.stream != stream || self.crosses_streams.load(Relaxed))
         };

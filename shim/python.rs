@@ -71,31 +71,38 @@ static INTERPRETER: LazyLock<Option<Interpreter>> = LazyLock::new(|| {
     })
 });
 
-/// The word at `offset` in a structure, unless either is zero.
-fn field(structure: usize, offset: usize) -> Option<usize> {
+/// The word at `offset` in a structure; zero if there is no structure.
+fn field(structure: usize, offset: usize) -> usize {
     // SAFETY: the structures are the thread's own state and frames, and the code that those keep alive.
-    (structure != 0).then(|| unsafe { ((structure + offset) as *const usize).read() }).filter(|&word| word != 0)
+    if structure == 0 { 0 } else { unsafe { ((structure + offset) as *const usize).read() } }
 }
 
 impl Interpreter {
-    /// Each frame's code and the byte that it is at, innermost first.
-    fn positions(&self) -> impl Iterator<Item = (usize, c_int)> {
-        let Layout { innermost, previous, code, position, instructions, .. } = self.layout;
-        let thread = ((self.is_running)() != 0).then(|| (self.this_thread)());
-        let first = thread.and_then(|thread| innermost.iter().try_fold(thread, |outer, &at| field(outer, at)));
-        std::iter::successors(first, move |&frame| field(frame, previous)).take(MAX_DEPTH).filter_map(move |frame| {
+    /// Calls `visit` with each frame's code and its position in that, innermost first.
+    fn each_frame(&self, mut visit: impl FnMut(usize, usize)) {
+        let Layout { innermost, previous, code, position, .. } = self.layout;
+        let thread = if (self.is_running)() == 0 { 0 } else { (self.this_thread)() };
+        let (mut frame, mut depth) = (innermost.iter().fold(thread, |outer, &at| field(outer, at)), 0);
+        while frame != 0 && depth < MAX_DEPTH {
             // The low bits may be a tag, and the interpreter's own frames hold some other object.
-            let code = Some(field(frame, code)? & !7).filter(|&code| field(code, 8) == Some(self.code_type))?;
-            let position = field(frame, position).unwrap_or(0);
-            Some((
-                code,
-                instructions.map_or(position.wrapping_mul(2), |start| position.wrapping_sub(code + start)) as c_int,
-            ))
-        })
+            let code = field(frame, code) & !7;
+            if code != 0 && field(code, 8) == self.code_type {
+                visit(code, field(frame, position));
+            }
+            (frame, depth) = (field(frame, previous), depth + 1);
+        }
+    }
+
+    fn frame(&self, code: usize, position: usize) -> Option<Frame> {
+        let [file, symbol] = [0, 8].map(|after| self.text(code, self.layout.file + after));
+        let byte =
+            self.layout.instructions.map_or(position.wrapping_mul(2), |start| position.wrapping_sub(code + start));
+        let line = (self.line_at)(code, byte as c_int).try_into().ok().filter(|_| file != "<shim>")?;
+        Some(Frame { symbol, place: Some(Place { file, line }), object: PYTHON_OBJECT.into() })
     }
 
     fn text(&self, code: usize, offset: usize) -> String {
-        let Some(string) = field(code, offset) else { return String::new() };
+        let string = field(code, offset);
         let character = |index| char::from_u32((self.character_of)(string, index)).unwrap_or('?');
         (0..(self.length_of)(string)).map(character).collect()
     }
@@ -105,23 +112,23 @@ pub fn is_present() -> bool {
     INTERPRETER.is_some()
 }
 
-/// A number that differs between stacks; `None` on a thread that runs no Python.
-pub fn fingerprint() -> Option<u64> {
-    let (interpreter, mut hasher) = (INTERPRETER.as_ref()?, None);
-    for (code, at) in interpreter.positions() {
-        let hasher = hasher.get_or_insert_with(FxHasher::default);
+/// A number that differs between stacks; zero on a thread that runs no Python.
+pub fn fingerprint() -> u64 {
+    let mut hasher = FxHasher::default();
+    if let Some(interpreter) = INTERPRETER.as_ref() {
+        let Layout { file, instructions, .. } = interpreter.layout;
+        // Before 3.11, half of the position's word is some other number.
+        let mask = if instructions.is_some() { usize::MAX } else { u32::MAX as usize };
         // Another function's code can take a freed one's place.
-        (code, at, field(code, interpreter.layout.file)).hash(hasher);
+        interpreter.each_frame(|code, position| (code, position & mask, field(code, file)).hash(&mut hasher));
     }
-    hasher.map(|hasher| hasher.finish())
+    hasher.finish()
 }
 
 pub fn frames() -> Vec<Frame> {
-    let Some(interpreter) = INTERPRETER.as_ref() else { return Vec::new() };
-    let describe = |(code, at)| {
-        let [file, symbol] = [0, 8].map(|after| interpreter.text(code, interpreter.layout.file + after));
-        let line = (interpreter.line_at)(code, at).try_into().ok().filter(|_| file != "<shim>")?;
-        Some(Frame { symbol, place: Some(Place { file, line }), object: PYTHON_OBJECT.into() })
-    };
-    interpreter.positions().filter_map(describe).collect()
+    let mut frames = Vec::new();
+    if let Some(interpreter) = INTERPRETER.as_ref() {
+        interpreter.each_frame(|code, position| frames.extend(interpreter.frame(code, position)));
+    }
+    frames
 }

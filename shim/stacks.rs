@@ -37,16 +37,21 @@ impl<T: Clone> Kept<T> {
         Self { by_number: LazyLock::new(Mutex::default), recent: [const { AtomicU64::new(0) }; RECENT] }
     }
 
+    #[inline]
     fn keep(&self, number: u64, make: impl FnOnce() -> T) -> u64 {
-        let recent = &self.recent[number as usize % RECENT];
-        if recent.load(Relaxed) != number {
-            let mut by_number = self.by_number.lock();
-            if by_number.len() < MAX_KEPT {
-                by_number.entry(number).or_insert_with(make);
-            }
-            recent.store(number, Relaxed);
+        if number != 0 && self.recent[number as usize % RECENT].load(Relaxed) != number {
+            self.add(number, make);
         }
         number
+    }
+
+    #[cold]
+    fn add(&self, number: u64, make: impl FnOnce() -> T) {
+        let mut by_number = self.by_number.lock();
+        if by_number.len() < MAX_KEPT {
+            by_number.entry(number).or_insert_with(make);
+        }
+        self.recent[number as usize % RECENT].store(number, Relaxed);
     }
 
     fn get(&self, number: u64) -> Option<T> {
@@ -62,6 +67,7 @@ pub struct Remembered {
 }
 
 impl Remembered {
+    #[inline(never)]
     fn native(&mut self) -> u64 {
         if let Some(addresses) = self.trail.walk_if_changed() {
             self.native = NATIVE.keep(FxBuildHasher.hash_one(addresses), || addresses);
@@ -77,13 +83,14 @@ impl Remembered {
 
 /// The stack in the language that the program is written in.
 pub fn in_program() -> Stack {
-    Remembered::default().capture()
+    if python::is_present() { in_python() } else { capture() }
 }
 
 fn in_python() -> Stack {
-    Stack { native: 0, python: python::fingerprint().map_or(0, |number| PYTHON.keep(number, python::frames)) }
+    Stack { native: 0, python: PYTHON.keep(python::fingerprint(), python::frames) }
 }
 
+#[inline(never)]
 pub fn capture() -> Stack {
     Stack { native: Remembered::default().native(), ..in_python() }
 }

@@ -57,19 +57,15 @@ pub struct Zones {
 #[derive(Default)]
 pub struct SeenPointers {
     words: FxHashSet<u64>,
-    /// The scan count and the buffers' epoch for which they were.
+    /// The [`Session::zones_epoch`] in which they were.
     valid_for: (u64, u64),
 }
 
 /// The start and length of each zone that the device is to look at.
-#[derive(Default)]
 pub struct Look(Vec<[u64; 2]>);
 
 impl Look {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
+    #[cold]
     pub fn queue(&self, context: &Context, lane: &Lane, launch: u64) -> Option<()> {
         self.0.chunks(ZONES_PER_LOOK).try_for_each(|zones| {
             let (device, mut padded) = (context.existing_device()?, [[0; 2]; ZONES_PER_LOOK]);
@@ -87,20 +83,34 @@ impl Zones {
 }
 
 impl Session {
+    /// While this stays the same, what has been exposed remains so: the scan count and the buffers' epoch.
+    pub fn zones_epoch(&self) -> (u64, u64) {
+        (self.zones.scans.load(Relaxed), self.buffers.driver_epoch())
+    }
+
     /// Before a watched launch: arms the zones on both sides of each buffer that its arguments point into.
+    #[inline(never)]
     pub fn expose_zones(&self, context: &'static Context, lane: &Lane, record: &Record, seen: &mut SeenPointers) {
-        let now = (self.zones.scans.load(Relaxed), self.buffers.driver_epoch());
+        let now = self.zones_epoch();
         if std::mem::replace(&mut seen.valid_for, now) != now || seen.words.len() > MAX_SEEN {
             seen.words.clear();
         }
-        for &(_, word) in record.words.iter().filter(|&&(_, word)| word != 0 && seen.words.insert(word)) {
-            self.zoned_beside(context, word).for_each(|buffer| self.expose(context, lane, buffer, record.number));
+        for &(_, word) in &record.words {
+            if word != 0 && !seen.words.contains(&word) {
+                self.expose_beside(context, lane, word, record.number);
+                seen.words.insert(word);
+            }
         }
+    }
+
+    #[cold]
+    fn expose_beside(&self, context: &'static Context, lane: &Lane, word: u64, launch: u64) {
+        self.zoned_beside(context, word).for_each(|buffer| self.expose(context, lane, buffer, launch));
     }
 
     /// The buffer that `word` points into and the one before, if they have red zones.
     fn zoned_beside(&self, context: &Context, word: u64) -> impl Iterator<Item = Arc<Buffer>> {
-        let memory = self.buffers.read_without_blocks();
+        let memory = self.buffers.read();
         let own = memory.find_held(word);
         let has_zone = |buffer: &&Arc<Buffer>| {
             matches!(buffer.kind, Kind::Device | Kind::Guarded) && buffer.red_zone > 0 && buffer.context == context.id
@@ -110,17 +120,21 @@ impl Session {
     }
 
     /// The zones to look at after this launch, which is its kernel's `nth`: all that it has exposed, or none.
-    pub fn plan_look(&self, context: &Context, record: &Record, nth: u64) -> Look {
-        if (nth >= FIRST_LOOKS && !nth.is_multiple_of(LOOK_SHARE)) || !self.zones.is_due() {
-            return Look::default();
-        }
+    #[inline]
+    pub fn plan_look(&self, context: &Context, record: &Record, nth: u64) -> Option<Look> {
+        let is_time = (nth < FIRST_LOOKS || nth.is_multiple_of(LOOK_SHARE)) && self.zones.is_due();
+        is_time.then(|| self.look_beside(context, record))?
+    }
+
+    #[cold]
+    fn look_beside(&self, context: &Context, record: &Record) -> Option<Look> {
         let mut buffers = Vec::from_iter(record.words.iter().flat_map(|&(_, word)| self.zoned_beside(context, word)));
         let armed = self.zones.armed.lock();
         buffers.retain(|buffer| armed.zones.get(&buffer.start).is_some_and(|zone| Arc::ptr_eq(&zone.buffer, buffer)));
         let zones = BTreeSet::from_iter(buffers.iter().map(|buffer| [buffer.range().end, buffer.red_zone]));
         // Loading the kernel may wait for the device, so that comes before the launch.
         let is_possible = !zones.is_empty() && context.existing_device().and_then(Device::scanner).is_some();
-        Look(zones.into_iter().filter(|_| is_possible).collect())
+        is_possible.then(|| Look(zones.into_iter().collect()))
     }
 
     fn expose(&self, context: &'static Context, lane: &Lane, buffer: Arc<Buffer>, launch: u64) {

@@ -25,6 +25,16 @@ pub struct RecordedCall {
     pub result: Option<u32>,
 }
 
+/// The start of a function's name, as it is recorded.
+pub struct Name([u64; NAME_WORDS]);
+
+impl Name {
+    pub fn of(name: &str) -> Self {
+        let bytes: [u8; 8 * NAME_WORDS] = std::array::from_fn(|at| name.bytes().nth(at).unwrap_or(0));
+        Self(bytemuck::cast(bytes))
+    }
+}
+
 /// Where a call's result goes.
 pub struct Slot<'w>(&'w AtomicU64);
 
@@ -35,23 +45,21 @@ impl Slot<'_> {
 }
 
 /// Records the `nth` call of a thread. `time` only has to grow, and never be zero.
-#[inline]
+#[inline(always)]
 pub fn begin<'w>(
     words: &'w [AtomicU64],
     thread: u32,
     nth: usize,
     time: u64,
-    name: &str,
+    name: &Name,
     arguments: &[u64],
 ) -> Slot<'w> {
     let slot = &words[(thread as usize % RINGS * CALLS_PER_RING + nth % CALLS_PER_RING) * CALL_WORDS..][..CALL_WORDS];
-    let (mut padded, length) = ([0u8; 8 * NAME_WORDS], name.len().min(8 * NAME_WORDS));
-    padded[..length].copy_from_slice(&name.as_bytes()[..length]);
     let head = [time, u64::from(thread) << 32 | arguments.len().min(ARGUMENTS) as u64, UNFINISHED];
     let store =
         |at: usize, values: &[u64]| slot[at..].iter().zip(values).for_each(|(word, &value)| word.store(value, Relaxed));
     store(0, &head);
-    store(head.len(), &bytemuck::cast::<_, [u64; NAME_WORDS]>(padded));
+    store(head.len(), &name.0);
     store(head.len() + NAME_WORDS, arguments);
     Slot(&slot[2])
 }

@@ -126,6 +126,13 @@ fn a_graph_is_decided_again_after_each_update_and_free() {
 }
 
 #[test]
+fn a_graph_is_decided_again_when_a_block_that_it_uses_changes() {
+    let trace = run("./linked graph-in-pool").trace;
+    let is_checked = Vec::from_iter(trace.iter().map(|launch| launch.ends_with("rewritten")));
+    assert_eq!(is_checked, [false, false, false, true, true, false, false, true]);
+}
+
+#[test]
 fn a_reset_forgets_the_contexts_buffers() {
     let run = run("--leak-check ./linked reset");
     assert_eq!((run.status, &*run.stdout), (Some(0), "0\n"));

@@ -35,6 +35,32 @@ fn only_launches_that_are_alike_share_a_marker() {
 }
 
 #[test]
+fn repeats_of_dense_kernels_share_a_marker_and_a_report_names_each() {
+    let repeat = run("./linked training-repeat");
+    repeat.assert_says("launch 9, or the next, accessed an illegal address");
+    repeat.assert_says("= or: nvjet_faults, launch 10, <<<4, 256>>>, called from launch (client.cpp:");
+    run("--watchdog 1h ./linked training-repeat").assert_says("launch 10 accessed an illegal address");
+}
+
+#[test]
+fn a_launch_that_is_no_harmless_repeat_is_blamed_alone() {
+    for (twist, number) in [("pointer", 10), ("free", 10), ("index", 12)] {
+        run(&format!("./linked training-{twist}")).assert_says(&format!("launch {number} accessed an illegal address"));
+    }
+}
+
+#[test]
+fn the_legacy_streams_marker_never_follows_work_on_another_stream() {
+    let ends_with = |twist: &str, order: &str| {
+        let trace = run(&format!("FAKE_MARKERS=1 ./linked training-{twist}")).trace.join("\n") + "\n";
+        let end = format!("launch nvjet_first original\nlaunch nvjet_faults original\n{order}");
+        assert!(trace.ends_with(&(end + "launch faults original\nmarker 12\n")), "{trace}");
+    };
+    ends_with("none", "launch fill original\nmarker 10\n");
+    ends_with("stream", "marker 10\nlaunch fill original\n");
+}
+
+#[test]
 fn a_null_pointer_is_traced_to_the_allocation_that_failed() {
     let run = run("./linked unchecked-allocation");
     assert_eq!((&run.log[0]["kind"], run.kinds()), (&"failed-call".into(), vec!["null-pointer"]));

@@ -24,7 +24,7 @@ pub fn making_room(session: &Session, real: &dyn Fn() -> Status) -> Status {
 fn track(session: &Session, call: &Call, kind: Kind, start: u64, [size, red_zone]: [u64; 2], stream: Handle) {
     let context = session.context().map_or(0, |context| context.id);
     let buffer = Buffer { start, size, red_zone, kind, context, stream, allocated: call.event() };
-    session.buffers.change(|memory| memory.insert(buffer));
+    session.buffers.insert(buffer);
 }
 
 /// Tries `real` with the padding and then, as that must not make it fail either, without. Returns the padding it got.
@@ -41,6 +41,7 @@ fn with_padding(
     };
     if !outcome.0.is_ok() && !outcome.0.asks_for_context() {
         let failed = Some((call.event(), size));
+        session.buffers.regions.has_null.store(true, std::sync::atomic::Ordering::Relaxed);
         session.buffers.change(|memory| memory.failed_allocation = failed);
     }
     outcome
@@ -111,7 +112,7 @@ pub fn adopted(session: &Session, call: &Call, status: Status, kind: Kind, start
 
 pub fn hide_red_zone(session: &Session, status: Status, address: u64, size: Ptr<u64>) -> Status {
     on_success(status, size, |reported| {
-        let memory = session.buffers.read_without_blocks();
+        let memory = session.buffers.read();
         let padded = memory.find_held(address).filter(|entry| entry.buffer.size + entry.buffer.red_zone == reported);
         padded.inspect(|entry| size.set(entry.buffer.size));
     })
@@ -124,11 +125,7 @@ pub fn described(
     asked: impl IntoIterator<Item = (u32, Ptr<u64>)>,
     real: impl FnOnce(u64) -> Status,
 ) -> Status {
-    let is_quarantined = session
-        .buffers
-        .read_without_blocks()
-        .find_held(address)
-        .is_some_and(|entry| entry.freed.is_some() && matches!(entry.buffer.kind, Kind::Device | Kind::Managed));
+    let is_quarantined = session.buffers.read().is_quarantined(address);
     let status = real(if is_quarantined { NOWHERE } else { address });
     for (_, size) in asked.into_iter().filter(|(attribute, _)| *attribute == RANGE_SIZE_ATTRIBUTE) {
         hide_red_zone(session, status, address, size);

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::loading::on_success;
-use crate::shim::dispatch::Call;
+use crate::shim::dispatch::{Call, call_of};
 use crate::shim::driver;
 use crate::shim::ffi::{Handle, Ptr, Status};
 use crate::shim::session::Session;
@@ -16,7 +16,7 @@ fn settle(session: &Session, handle: Handle, call: &Call) {
 }
 
 pub fn destroy(session: &Session, handle: Handle, real: impl FnOnce() -> Status) -> Status {
-    settle(session, handle, &Call::new("cuCtxDestroy"));
+    settle(session, handle, &call_of!("cuCtxDestroy"));
     let status = real();
     session.end_context(|context| status.is_ok() && context.handle == handle);
     status

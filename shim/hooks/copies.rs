@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::shim::dispatch::Call;
-use crate::shim::ffi::{Copy2D, Copy3D, MemsetNode, Place, Ptr, Status};
+use crate::shim::ffi::{Copy2D, Copy3D, Handle, MemsetNode, Place, Ptr, Status};
 use crate::shim::session::Session;
 use crate::stack::Event;
 
@@ -12,7 +12,7 @@ use crate::stack::Event;
 pub struct Span {
     verb: &'static str,
     /// The pointer that was given; the bytes start `offset` after it.
-    base: u64,
+    pub base: u64,
     offset: u64,
     length: u64,
 }
@@ -83,7 +83,7 @@ impl Span {
 
     /// The call's name says how wide an element is.
     pub fn of_fill(call: &Call, to: u64, pitch: u64, width: u64, height: u64) -> Self {
-        let element = match call.name().trim_end_matches("Async").bytes().last() {
+        let element = match call.name().bytes().rfind(u8::is_ascii_digit) {
             Some(b'8') => 1,
             Some(b'6') => 2,
             _ => 4,
@@ -110,10 +110,7 @@ impl Span {
 /// Reports the first span that is not allowed, and says whether there was one.
 pub fn report_misuse(session: &Session, spans: &[Span], event: impl FnOnce() -> Event) -> bool {
     let reach = |span: &Span| if span.length == 0 { 0 } else { span.offset.saturating_add(span.length) };
-    if spans.iter().all(|span| session.buffers.is_in_fresh_block(span.base, reach(span))) {
-        return false;
-    }
-    let memory = session.buffers.read_at(spans.iter().map(|span| span.base));
+    let memory = session.buffers.read();
     let Some((span, misuse)) =
         spans.iter().find_map(|span| Some((span, memory.check_range(span.base, reach(span)).err()?)))
     else {
@@ -124,6 +121,11 @@ pub fn report_misuse(session: &Session, spans: &[Span], event: impl FnOnce() -> 
     session
         .error(event.stack, |narrator| narrator.bad_copy(&event, span.verb, span.start(), span.length, Some(&misuse)));
     true
+}
+
+pub fn queue(session: &Session, call: &Call, stream: Handle, spans: &[Span], real: &dyn Fn() -> Status) -> Status {
+    session.owed_markers.pay_unless_beside(call.stream(stream));
+    run(session, call, spans, real)
 }
 
 pub fn run(session: &Session, call: &Call, spans: &[Span], real: &dyn Fn() -> Status) -> Status {

@@ -15,7 +15,8 @@ use crate::shim::device::Lane;
 use crate::shim::driver;
 use crate::shim::ffi::{COOPERATIVE_ATTRIBUTE, Dimensions, Handle, KernelNode, KernelNodeStart, Ptr, RawArguments};
 use crate::shim::history::Record;
-use crate::shim::kernels::{Loaded, ThreadState, with_thread_state};
+use crate::shim::kernels::Loaded;
+use crate::shim::memos::{ThreadState, with_thread_state};
 use crate::shim::session::Session;
 use crate::shim::variants::refused;
 use crate::stack::Event;
@@ -99,7 +100,7 @@ pub fn read(
                     stream: 0,
                     allocated: *event,
                 };
-                session.buffers.change(|memory| memory.insert(buffer));
+                session.buffers.insert(buffer);
             }
             (CONDITIONAL, _) => {
                 session.reporter.gap(None, "kernels inside conditional graph nodes are not checked".into())
@@ -127,6 +128,17 @@ pub struct Occasion<'o> {
     pub event: &'o Event,
     /// The number of the graph's first kernel in its latest launch.
     pub first_number: &'o Arc<AtomicU64>,
+}
+
+impl Work {
+    /// The addresses whose buffers it was last decided for.
+    pub fn addresses(&self) -> Vec<u64> {
+        match self {
+            Self::Kernel(kernel) => kernel.plan.iter().flat_map(|plan| plan.addresses()).collect(),
+            Self::Copy(spans) => spans.iter().map(|span| span.base).collect(),
+            Self::Other => Vec::new(),
+        }
+    }
 }
 
 impl KernelWork {
@@ -173,7 +185,6 @@ impl KernelWork {
     /// Makes the executable run this node in its best tier, given the buffers as they are now.
     pub fn decide(&mut self, occasion: &Occasion, node: Option<Handle>, position: usize) {
         let now = (occasion.session.buffers.driver_epoch(), occasion.stream, position);
-        // Pools change their blocks between any two launches, but seldom those that a graph uses.
         if self.decided_for.replace(now) == Some(now)
             && self.plan.as_ref().is_none_or(|plan| plan.holds(&self.seen(occasion)))
         {
@@ -205,7 +216,7 @@ impl KernelWork {
     ) -> Result<Counter, WhyWatched> {
         let (session, context, shape) = (occasion.session, self.context, self.dimensions.into());
         let (memo, scratch) = state.node_memo(session, &self.loaded).ok_or(WhyWatched::FixedNode)?;
-        let kernel = memo.kernel(session)?;
+        let kernel = Arc::clone(self.loaded.kernel(session).map_err(Clone::clone)?);
         let arguments = own.laid_out(&kernel.parameter_offsets).ok_or(WhyWatched::OddArguments)?;
         let (plan, tier) = memo.plan(self.seen(occasion), &kernel, &shape, &arguments, &mut scratch.workspace);
         (self.plan, self.may_fault) = (Some(Arc::clone(&plan)), kernel.may_fault);

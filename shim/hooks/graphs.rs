@@ -1,5 +1,7 @@
 //! Graphs. The program's own graph is never changed: only its executable is, just before each launch that needs it.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,6 +14,7 @@ use super::copies;
 use super::graph_nodes::{self, KernelWork, Node, Occasion, Work};
 use super::loading::on_success;
 use crate::kernel::WhyWatched;
+use crate::memory::Block;
 use crate::shim::dispatch::Call;
 use crate::shim::driver;
 use crate::shim::ffi::{Handle, KernelNode, Ptr, Status};
@@ -38,8 +41,12 @@ struct Executable {
     nodes: Vec<Node>,
     /// The nodes that each handle stands for: one, or a child graph's. Made when first needed.
     positions: FxHashMap<Handle, SmallVec<[usize; 1]>>,
-    /// The buffers' epoch and the stream for which the nodes were last decided.
+    /// The driver's epoch and the stream for which the nodes were last decided.
     decided_for: Option<(u64, Handle)>,
+    /// The buffers' epoch at the last launch.
+    epoch: u64,
+    /// The addresses that the nodes use, each with what is live of the pool's block there. Made when first needed.
+    blocks: Option<Vec<(u64, Option<Range<u64>>)>>,
     /// How many kernel nodes are enabled.
     kernels: usize,
     /// Those nodes by the address of their kernel's counts and by tier, so that a launch need not visit each.
@@ -198,6 +205,32 @@ impl Executable {
         self.positions.get(&handle).cloned().unwrap_or_default()
     }
 
+    /// Pools change their blocks between any two launches, but seldom those that a graph uses.
+    fn has_same_blocks(&self, session: &Session) -> bool {
+        let memory = session.buffers.read();
+        let is_same = |(address, live): &(u64, _)| memory.blocks.find(*address).map(Block::live) == *live;
+        self.blocks.as_ref().is_some_and(|blocks| blocks.iter().all(is_same))
+    }
+
+    fn note_blocks(&mut self, session: &Session) {
+        let addresses: BTreeSet<_> = self.nodes.iter().flat_map(|node| node.work.addresses()).collect();
+        let blocks = &session.buffers.read().blocks;
+        let outside = addresses.into_iter().filter(|&address| !blocks.is_in_graph(address));
+        self.blocks = Some(outside.map(|address| (address, blocks.find(address).map(Block::live))).collect());
+    }
+
+    fn bring_up_to_date(&mut self, session: &'static Session, call: &Call, executable: Handle, stream: Handle) {
+        let (now, epoch) = ((session.buffers.driver_epoch(), stream), session.buffers.epoch());
+        let is_same_epoch = std::mem::replace(&mut self.epoch, epoch) == epoch;
+        if self.decided_for.replace(now) != Some(now) {
+            self.decide(session, call, executable, stream);
+            self.blocks = None;
+        } else if !is_same_epoch && !self.has_same_blocks(session) {
+            self.decide(session, call, executable, stream);
+            self.note_blocks(session);
+        }
+    }
+
     fn decide(&mut self, session: &'static Session, call: &Call, executable: Handle, stream: Handle) {
         let event = Event { call: call.name(), stack: stacks::in_program() };
         let occasion = Occasion { session, executable, stream, event: &event, first_number: &self.first_number };
@@ -234,10 +267,7 @@ pub fn launch(
     else {
         return real();
     };
-    let now = (session.buffers.epoch(), stream);
-    if executable.decided_for.replace(now) != Some(now) {
-        executable.decide(session, call, handle, stream);
-    }
+    executable.bring_up_to_date(session, call, handle, stream);
     if executable.has_bad_copy {
         call.mark_explained();
         return Status::INVALID_VALUE;

@@ -11,16 +11,18 @@ use crate::launch::{Arguments, Plan, Shape, Violation};
 use crate::proof::Workspace;
 use crate::shim::buffers::Seen;
 use crate::shim::context::Context;
+use crate::shim::device::Lane;
 use crate::shim::dispatch::Call;
 use crate::shim::ffi::{
     CLUSTER_ATTRIBUTE, COOPERATIVE_ATTRIBUTE, Dimensions, Handle, LaidOut, LaunchConfig, RawArguments, Status,
 };
 use crate::shim::history::{self, Record, Words};
-use crate::shim::kernels::{Loaded, Memo, Scratch, with_thread_state};
+use crate::shim::kernels::Loaded;
+use crate::shim::memos::{Memo, Scratch, with_thread_state};
 use crate::shim::session::Session;
 use crate::shim::variants::refused;
-use crate::shim::zones::Look;
-use crate::shim::{driver, stacks};
+use crate::shim::words::Search;
+use crate::shim::{driver, os, stacks};
 use crate::tally::Counter;
 
 #[derive(Clone, Copy)]
@@ -70,6 +72,7 @@ pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Su
     let Some(context) = session.context() else { return original() };
     with_thread_state(|state| {
         let Some((memo, scratch)) = state.memo(session, context, request.function) else { return original() };
+        os::prefetch(&*memo.launches);
         let is_valid = memo.valid_shape == Some(request.shape) || is_valid(context, memo, request.shape);
         // A captured launch is left as it is, and gets its tier each time its graph is launched.
         let is_captured = session.is_capturing(request.stream);
@@ -90,12 +93,10 @@ pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Su
 /// By the time of a replay, a pool will have handed the same addresses out as other blocks.
 #[cold]
 fn note_captured_blocks(session: &Session, memo: &Memo, request: &Request) -> Option<()> {
-    let kernel = memo.loaded.kernel(session).ok()?;
+    let kernel = memo.kernel.as_ref()?;
     let arguments = request.arguments.laid_out(&kernel.parameter_offsets)?;
     let pointers = kernel.summary.pointers.iter().map(|(pointer, _)| arguments.read(pointer.index, pointer.offset, 8));
-    session
-        .buffers
-        .change_blocks(|memory| pointers.for_each(|pointer| memory.blocks.capture(memo.loaded.function, pointer)));
+    session.buffers.change(|memory| pointers.for_each(|pointer| memory.blocks.capture(memo.loaded.function, pointer)));
     Some(())
 }
 
@@ -123,14 +124,14 @@ impl Memo {
         let settings = &seen.session.settings;
         let plan =
             self.planner.plan(&kernel.summary, shape, arguments, &seen, (!settings.no_proofs).then_some(workspace));
-        let tier =
-            if plan.verdict.unproved.is_clear() && !kernel.uses_heap { Counter::Proved } else { Counter::Checked };
+        let tier = if plan.is_proved && !kernel.uses_heap { Counter::Proved } else { Counter::Checked };
         if settings.verbose {
-            self.loaded.announce(kernel, plan, tier);
+            self.loaded.announce(kernel, &plan, tier);
         }
-        (Arc::clone(plan), tier)
+        (plan, tier)
     }
 
+    #[inline]
     fn record(&mut self, number: u64, shape: Shape, words: Words) -> Record {
         Record::new(number, &self.loaded, shape, self.stack.capture(), words)
     }
@@ -146,28 +147,50 @@ impl Memo {
 
 impl Dispatch<'_> {
     fn in_best_tier(&self, memo: &mut Memo, scratch: &mut Scratch) -> Status {
-        let (tier, status) = match self.proved_or_checked(memo, scratch) {
-            Ok(outcome) => outcome,
-            Err(why) => (Counter::Watched, self.watched(memo, scratch, &why)),
+        let (session, is_first) = (self.session, memo.watched_launches == 0);
+        let outcome = match &memo.kernel {
+            _ if memo.is_filtered || !session.takes_turn() => Err(Some(WhyWatched::Filtered)),
+            Some(kernel) => self.proved_or_checked(&Arc::clone(kernel), memo, scratch).map_err(Some),
+            None => Err(None),
         };
-        self.session.reporter.count_launches(&memo.loaded.launches, tier, status.is_ok().into());
+        let (tier, status) = match &outcome {
+            Ok(outcome) => *outcome,
+            Err(why) => {
+                let status = self.watched(memo, scratch, matches!(why, Some(WhyWatched::Filtered)));
+                if status.is_ok() && (why.is_some() || is_first) {
+                    self.announce_watched(&memo.loaded, why.as_ref());
+                }
+                (Counter::Watched, status)
+            }
+        };
+        session.reporter.count_launches(&memo.launches, tier, status.is_ok().into());
         status
     }
 
-    fn proved_or_checked(&self, memo: &mut Memo, scratch: &mut Scratch) -> Result<(Counter, Status), WhyWatched> {
+    /// `why` is given if it only holds for this launch.
+    #[cold]
+    fn announce_watched(&self, loaded: &Loaded, why: Option<&WhyWatched>) {
+        why.or(loaded.kernel(self.session).err()).inspect(|why| loaded.announce_watched(self.session, why));
+    }
+
+    #[inline(never)]
+    fn proved_or_checked(
+        &self,
+        kernel: &Arc<Kernel>,
+        memo: &mut Memo,
+        scratch: &mut Scratch,
+    ) -> Result<(Counter, Status), WhyWatched> {
         let Self { session, context, request, .. } = *self;
-        let kernel = memo.kernel(session);
-        let is_filtered = matches!(kernel, Err(WhyWatched::Filtered)) || !session.takes_turn();
-        let kernel = if is_filtered { Err(WhyWatched::Filtered) } else { kernel }?;
-        session.owed_markers.pay();
+        os::prefetch(&memo.planner);
+        session.owed_markers.pay_unless_beside(request.stream);
         let arguments = request.arguments.laid_out(&kernel.parameter_offsets).ok_or(WhyWatched::OddArguments)?;
         let seen = Seen { session, context, replayed: None };
-        let (plan, tier) = memo.plan(seen, &kernel, &request.shape, &arguments, &mut scratch.workspace);
+        let (plan, tier) = memo.plan(seen, kernel, &request.shape, &arguments, &mut scratch.workspace);
         let is_plain = !kernel.may_fault && !session.times_launches(context) && !session.pool_uses.has_pools();
         if tier == Counter::Proved && is_plain {
             return Ok((tier, (self.submit)(request.function, request.arguments)));
         }
-        self.with_record(memo, scratch, &kernel, &arguments, &plan, tier).map(|status| (tier, status))
+        self.with_record(memo, scratch, kernel, &arguments, &plan, tier).map(|status| (tier, status))
     }
 
     /// For a launch that a report may have to name.
@@ -188,6 +211,7 @@ impl Dispatch<'_> {
         if tier == Counter::Proved && !is_marked {
             return Ok((self.submit)(request.function, request.arguments));
         }
+        session.owed_markers.pay();
         let lane = scratch.lane(session, context, request.stream).map_err(refused)?;
         let record = Record { lane: is_marked.then_some(lane), ..memo.record(self.number, request.shape, words) };
         session.pool_uses.note(&borrowed, &record, kernel);
@@ -207,7 +231,7 @@ impl Dispatch<'_> {
         Ok(status)
     }
 
-    fn finish(&self, status: Status, lane: Option<&crate::shim::device::Lane>) {
+    fn finish(&self, status: Status, lane: Option<&Lane>) {
         match lane {
             _ if !status.is_ok() => self.session.history.forget(self.number),
             Some(lane) => lane.mark(self.number),
@@ -216,33 +240,40 @@ impl Dispatch<'_> {
     }
 
     #[inline(never)]
-    fn watched(&self, memo: &mut Memo, scratch: &mut Scratch, why: &WhyWatched) -> Status {
-        let Self { session, context, request, .. } = *self;
-        let lane =
-            (*why != WhyWatched::Filtered).then(|| scratch.lane(session, context, request.stream).ok()).flatten();
-        let words = memo.loaded.argument_words(request.arguments);
-        let record = Record { lane, is_watched: true, ..memo.record(self.number, request.shape, words) };
-        let (mut look, mut shares_marker) = (Look::default(), false);
+    fn watched(&self, memo: &mut Memo, scratch: &mut Scratch, is_filtered: bool) -> Status {
+        let Self { session, context, request, number, .. } = *self;
+        let lane = (!is_filtered).then(|| scratch.lane(session, context, request.stream).ok()).flatten();
+        let search = memo.search.get_or_insert_with(|| Search::new(memo.loaded.function));
+        let words = search.words(request.arguments, &session.buffers.regions);
+        let mut record = memo.record(number, request.shape, words);
+        (record.lane, record.is_watched) = (lane, true);
+        let (mut look, mut is_marker_put_off) = (None, false);
         if let Some(lane) = lane {
-            let likeness = FxBuildHasher.hash_one((std::ptr::from_ref(lane), record.likeness()));
+            let likeness = FxBuildHasher.hash_one(record.likeness());
+            let now = session.zones_epoch();
+            // With no pointer among the words, a launch that looks the same might have other buffers.
+            let is_comparable = memo.is_dense && record.words.iter().any(|&(_, word)| word != 0);
+            let last = if is_comparable { scratch.note_dense_launch(likeness, now) } else { None };
+            let is_harmless = last.is_some_and(|(_, buffers)| buffers == now.1);
             // A launch that is timed needs a marker of its own.
-            shares_marker =
-                scratch.run.extend(&session.owed_markers, lane, likeness) && !session.times_launches(context);
-            session.expose_zones(context, lane, &record, &mut scratch.seen_pointers);
+            is_marker_put_off = scratch.run.extend(&session.owed_markers, lane, (!is_harmless).then_some(likeness))
+                && !session.times_launches(context);
+            if last != Some(now) {
+                session.expose_zones(context, lane, &record, &mut scratch.seen_pointers);
+            }
             look = session.plan_look(context, &record, memo.watched_launches);
-            memo.watched_launches += 1;
+            (record.shares_marker, record.is_looked_after) = (lane.is_owed_marker(), look.is_some());
         } else {
             session.owed_markers.pay();
         }
-        session.history.push(Record { is_looked_after: !look.is_empty(), shares_marker, ..record });
+        session.history.push(record);
         let status = (self.submit)(request.function, request.arguments);
-        lane.filter(|_| status.is_ok()).and_then(|lane| look.queue(context, lane, self.number));
-        match lane.filter(|_| shares_marker && status.is_ok()) {
-            Some(lane) => session.owed_markers.owe(context, lane, self.number),
+        let queued_in = lane.filter(|_| status.is_ok());
+        memo.watched_launches += u64::from(queued_in.is_some());
+        look.zip(queued_in).and_then(|(look, lane)| look.queue(context, lane, number));
+        match queued_in.filter(|_| is_marker_put_off) {
+            Some(lane) => session.owed_markers.owe(context, lane, number),
             None => self.finish(status, lane),
-        }
-        if status.is_ok() {
-            memo.loaded.announce_watched(session, why);
         }
         status
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::image::{self, FATBIN_HEADER_BYTES, ImageError};
 use crate::kernel::WhyWatched;
 use crate::memory::{Buffer, Kind};
-use crate::shim::dispatch::Call;
+use crate::shim::dispatch::{Call, call_of};
 use crate::shim::ffi::{FatbinWrapper, Handle, Ptr, Status};
 use crate::shim::modules::{Named, Part, Source};
 use crate::shim::session::Session;
@@ -91,7 +91,7 @@ pub fn unload(session: &Session, owner: Handle, real: impl FnOnce() -> Status) -
     for (context, loaded) in gone {
         if loaded.variants.lock().has_any() {
             // A fault's record means nothing once its variant is gone.
-            session.settle(context, &Call::new("cuModuleUnload"));
+            session.settle(context, &call_of!("cuModuleUnload"));
         }
         loaded.variants.lock().unload(context);
     }
@@ -157,7 +157,7 @@ impl Session {
                 allocated: found(),
             };
             self.modules.with_variables.lock().insert(owner);
-            self.buffers.change(|memory| memory.insert(buffer));
+            self.buffers.insert(buffer);
         }
     }
 }

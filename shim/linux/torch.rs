@@ -9,9 +9,8 @@ use std::sync::{LazyLock, Once};
 use super::lookup::{symbol_after, symbol_anywhere, symbol_in};
 use crate::shim::pools::declare;
 use crate::shim::session::Session;
-use crate::shim::stacks;
-use crate::stack::Event;
 
+const POOL: &str = "PyTorch";
 const TORCH_REPORT: &CStr = c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
 const TORCH_ALLOCATOR: &CStr = c"_ZN3c104cuda20CUDACachingAllocator9allocatorE";
 /// `allocate`, after the two destructors.
@@ -62,16 +61,12 @@ extern "C-unwind" fn allocate(result: *const u64, this: usize, size: u64, d: usi
         // SAFETY: a method's first argument is its result or its object. A `DataPtr` starts with the address.
         if unsafe { result.read() } == block.start && (1..=block.size).contains(&size) {
             IS_CONFIRMED.store(true, Relaxed);
-            declare(block.start, size, block.size, event);
+            declare(block.start, size, block.size, POOL);
         } else {
             declare_rounded(block);
         }
     }
     returned
-}
-
-fn event() -> Event {
-    Event { call: "PyTorch", stack: stacks::in_program() }
 }
 
 /// Libraries take their workspaces past `allocate`, which is no news once tensors are known to go through it.
@@ -82,7 +77,7 @@ fn declare_rounded(block: Block) {
             .gap(None, "some PyTorch tensors are only bounded by their blocks, which are rounded up".into());
         watch_pools();
     }
-    declare(block.start, block.size, block.size, event);
+    declare(block.start, block.size, block.size, POOL);
 }
 
 /// Writes one word that the loader may have made read-only, and leaves its page writable.
@@ -131,7 +126,7 @@ extern "C-unwind" fn report_memory_usage(start: u64, size: i64, allocated: usize
         LazyLock::new(|| symbol_in(c"libc10.so", TORCH_REPORT).or_else(|| symbol_after(TORCH_REPORT)));
     if device as u8 == TORCH_CUDA_DEVICE {
         match (u64::try_from(size).map(|size| Block { start, size }), REQUEST.get()) {
-            (Err(_), _) => declare(start, 0, 0, event),
+            (Err(_), _) => declare(start, 0, 0, POOL),
             (Ok(block), Some(request @ Request { answer: None, .. })) => {
                 REQUEST.set(Some(Request { answer: Some(block), ..request }))
             }

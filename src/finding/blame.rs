@@ -25,8 +25,10 @@ pub struct Death<'d> {
     pub error: String,
     /// Oldest first.
     pub running: &'d [Launch<'d>],
-    /// The oldest cannot be told from the launches right after it, if they are like it.
-    pub may_be_a_repeat: bool,
+    /// Launches right after the oldest, which it cannot be told from.
+    pub sharing: &'d [Launch<'d>],
+    /// Those differ from it at most in their scalar arguments.
+    pub are_alike: bool,
     /// Words of the oldest one's arguments, each with its parameter.
     pub arguments: &'d [(u16, u64)],
     pub ran_for: Option<Duration>,
@@ -70,7 +72,12 @@ impl Narrator<'_> {
                 self.called_from(Finding::error(kind, format!("work on the device {happened}")), &death.surfaced.stack)
             }
             [only] => {
-                let doubt = if death.may_be_a_repeat { ", or a repeat of it soon after," } else { "" };
+                let doubt = match death.sharing.len() {
+                    0 => String::new(),
+                    _ if death.are_alike => ", or a repeat of it soon after,".into(),
+                    1 => ", or the next,".into(),
+                    count => format!(", or one of the next {count},"),
+                };
                 self.launched(Finding::error(kind, format!("launch {}{doubt} {happened}", only.number)), only)
             }
             [oldest, others @ ..] => {
@@ -82,6 +89,9 @@ impl Narrator<'_> {
             death.arguments.iter().filter_map(|&(index, word)| Some((index, self.pointee(word)?))).take(MAX_LISTED)
         {
             finding = finding.note(&format!("argument {}", description.0 + 1), description.1);
+        }
+        for launch in death.sharing.iter().filter(|_| !death.are_alike) {
+            finding = finding.note("or", self.launch_and_frames(launch).0);
         }
         finding = finding.note(
             "surfaced",

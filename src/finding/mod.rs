@@ -188,13 +188,17 @@ impl Narrator<'_> {
 
     /// Places the finding at the launch, and names the kernel.
     pub fn launched(&self, finding: Finding, launch: &Launch) -> Finding {
+        let (text, frames) = self.launch_and_frames(launch);
+        Finding { kernel: Some(demangle(launch.kernel)), ..finding }.note("kernel", text).with_frames(frames)
+    }
+
+    fn launch_and_frames(&self, launch: &Launch) -> (String, Vec<Frame>) {
         let (name, frames) =
             (demangle(launch.kernel), stack::own_frames((self.symbolize)(launch.stack), Some(launch.kernel)));
         let node = launch.node.map(|node| format!(" (kernel node {node} of a graph)")).unwrap_or_default();
         let caller =
             if frames.is_empty() { String::new() } else { format!(", called from {}", stack::describe(&frames)) };
-        let text = format!("{name}, launch {}{node}, {}{caller}", launch.number, launch.shape);
-        Finding { kernel: Some(name), ..finding }.note("kernel", text).with_frames(frames)
+        (format!("{name}, launch {}{node}, {}{caller}", launch.number, launch.shape), frames)
     }
 
     /// Tells a buffer's story; `role` says how the call or kernel came by it.

@@ -1,11 +1,13 @@
 //! A launch's shape, the limits that it must keep, and the tier that it gets.
 
+mod dense;
 mod limits;
 mod planner;
 mod runs;
 
 use std::fmt;
 
+pub use dense::is_dense;
 pub use limits::{DeviceLimits, KernelLimits, Violation, registers_at_no_cost};
 pub use planner::{Arguments, BufferView, Plan, Planner};
 

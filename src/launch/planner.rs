@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::Shape;
 use super::runs::Runs;
@@ -32,27 +33,40 @@ pub trait BufferView {
     fn bounds(&self, pointer: u64) -> Bounds;
     /// The same, but quick: only if it points into a buffer that is tracked.
     fn tracked(&self, pointer: u64) -> Option<Bounds>;
+    /// Whether [`Self::bounds`] still gives each of these answers.
+    fn agrees_with(&self, lookups: &[(u64, Bounds)]) -> bool;
     /// See [`crate::memory::Memory::is_ambiguous`].
     fn is_ambiguous(&self, pointer: u64) -> bool;
 }
 
+type Lookups = SmallVec<[(u64, Bounds); 6]>;
+
 #[derive(Debug)]
 pub struct Plan {
     pub verdict: Verdict,
+    /// The verdict leaves the device nothing to check.
+    pub is_proved: bool,
     /// For each of the kernel's pointers.
     pub bounds: Vec<Bounds>,
     /// Each address that was looked up, with the answer. The plan holds while those do.
-    lookups: Vec<(u64, Bounds)>,
+    lookups: Lookups,
     epoch: AtomicU64,
 }
 
-/// The plans of one kernel, for one thread.
+/// A launch's shape, and then its scalars.
+type Values = SmallVec<[i64; 16]>;
+
+/// The plans of one kernel, for one thread. A framework's own work empties the processor's cache between two launches of
+/// a kernel, and so all that a repeat needs is held inline.
 #[derive(Default)]
 pub struct Planner {
-    inputs: Vec<i64>,
-    previous: Vec<i64>,
+    /// The summary's, each as its parameter, offset and bytes.
+    scalars: SmallVec<[(u16, u16, u8); 10]>,
+    inputs: Values,
+    previous: Values,
+    /// The last to be worked out.
     latest: Option<Arc<Plan>>,
-    known: FxHashMap<Box<[i64]>, Arc<Plan>>,
+    known: FxHashMap<Values, Arc<Plan>>,
     runs: Runs,
     /// The plan for the proved run.
     run_plan: Option<Arc<Plan>>,
@@ -68,8 +82,7 @@ impl Plan {
         progression: Option<(&[i64], u32)>,
         workspace: &mut Workspace,
     ) {
-        let bounds: smallvec::SmallVec<[Range<u64>; 8]> =
-            self.bounds.iter().map(|bounds| bounds.range.clone()).collect();
+        let bounds: SmallVec<[Range<u64>; 8]> = self.bounds.iter().map(|bounds| bounds.range.clone()).collect();
         self.verdict = prove(summary, Inputs { values, progression, bounds: &bounds }, workspace);
     }
 
@@ -106,14 +119,25 @@ impl Plan {
         each.min().unwrap_or(Pointers::Starts)
     }
 
+    /// The addresses whose buffers the plan rests on.
+    pub fn addresses(&self) -> impl Iterator<Item = u64> {
+        self.lookups.iter().map(|(address, _)| *address)
+    }
+
     pub fn holds(&self, buffers: &impl BufferView) -> bool {
         let epoch = buffers.epoch();
-        let is_unchanged = || self.lookups.iter().all(|(pointer, bounds)| buffers.bounds(*pointer) == *bounds);
-        self.epoch.load(Relaxed) == epoch || is_unchanged().then(|| self.epoch.store(epoch, Relaxed)).is_some()
+        self.epoch.load(Relaxed) == epoch
+            || buffers.agrees_with(&self.lookups).then(|| self.epoch.store(epoch, Relaxed)).is_some()
     }
 }
 
 impl Planner {
+    pub fn new(summary: &Summary) -> Self {
+        let scalars = summary.scalars.iter().map(|scalar| (scalar.index as u16, scalar.offset as u16, scalar.bytes));
+        let inputs = Values::from_elem(0, SHAPE_INPUTS + scalars.len());
+        Self { scalars: scalars.collect(), previous: inputs.clone(), inputs, ..Self::default() }
+    }
+
     /// With no `workspace`, nothing is proved.
     pub fn plan(
         &mut self,
@@ -122,25 +146,20 @@ impl Planner {
         arguments: &impl Arguments,
         buffers: &impl BufferView,
         workspace: Option<&mut Workspace>,
-    ) -> &Arc<Plan> {
+    ) -> Arc<Plan> {
         std::mem::swap(&mut self.inputs, &mut self.previous);
-        self.inputs.resize(SHAPE_INPUTS + summary.scalars.len(), 0);
         let (Shape { grid: [gx, gy, gz], block: [bx, by, bz], dynamic_shared }, inputs) = (*shape, &mut self.inputs);
         inputs[..SHAPE_INPUTS].copy_from_slice(&[gx, gy, gz, bx, by, bz, dynamic_shared].map(i64::from));
-        for (input, scalar) in inputs[SHAPE_INPUTS..].iter_mut().zip(&summary.scalars) {
-            *input =
-                sign_extend(arguments.read(scalar.index, scalar.offset, scalar.bytes).cast_signed(), scalar.bytes * 8);
+        for (input, &(index, offset, bytes)) in inputs[SHAPE_INPUTS..].iter_mut().zip(&self.scalars) {
+            *input = sign_extend(arguments.read(index.into(), offset.into(), bytes).cast_signed(), bytes * 8);
         }
         if workspace.is_none() {
             self.forget_all_but_pointers(summary);
         }
         let valid = |plan: Option<&Arc<Plan>>| plan.filter(|plan| plan.holds(buffers)).cloned();
-        if self.inputs != self.previous || self.latest.as_ref().is_none_or(|plan| !plan.holds(buffers)) {
-            let in_run = self.run_plan.as_ref().filter(|_| self.runs.covers(&self.inputs));
-            let remembered = valid(in_run).or_else(|| valid(self.known.get(&self.inputs[..])));
-            self.latest = Some(remembered.unwrap_or_else(|| self.work_out(summary, buffers, workspace)));
-        }
-        self.latest.as_ref().expect("it was just set")
+        let in_run = self.run_plan.as_ref().filter(|_| self.runs.covers(&self.inputs));
+        let remembered = valid(in_run).or_else(|| valid(self.known.get(&self.inputs)));
+        remembered.unwrap_or_else(|| self.work_out(summary, buffers, workspace))
     }
 
     /// With no proofs, launches that only differ in the rest share a plan.
@@ -154,6 +173,7 @@ impl Planner {
         self.inputs[summary.pointers[position].1].cast_unsigned()
     }
 
+    #[inline(never)]
     fn work_out(
         &mut self,
         summary: &Summary,
@@ -162,9 +182,9 @@ impl Planner {
     ) -> Arc<Plan> {
         let epoch = buffers.epoch().into();
         let pointers = (0..summary.pointers.len()).map(|position| self.pointer(summary, position));
-        let lookups: Vec<_> = pointers.map(|pointer| (pointer, buffers.bounds(pointer))).collect();
+        let lookups: Lookups = pointers.map(|pointer| (pointer, buffers.bounds(pointer))).collect();
         let bounds = lookups.iter().map(|(_, bounds)| bounds.clone()).collect();
-        let mut plan = Plan { verdict: Verdict::default(), bounds, lookups, epoch };
+        let mut plan = Plan { verdict: Verdict::default(), is_proved: false, bounds, lookups, epoch };
         self.allow_for_distances(summary, &mut plan, buffers);
         let started = Instant::now();
         let age = started - *self.since.get_or_insert(started);
@@ -178,14 +198,15 @@ impl Planner {
             }
             None => plan.verdict = Verdict::without_proof(summary),
         }
-        let plan = Arc::new(plan);
+        let plan = Arc::new(Plan { is_proved: plan.verdict.unproved.is_clear(), ..plan });
+        self.latest = Some(Arc::clone(&plan));
         if is_run {
             self.run_plan = Some(Arc::clone(&plan));
         }
         if self.known.len() >= MAX_REMEMBERED {
             self.known.clear();
         }
-        self.known.insert(self.inputs[..].into(), Arc::clone(&plan));
+        self.known.insert(self.inputs.clone(), Arc::clone(&plan));
         plan
     }
 

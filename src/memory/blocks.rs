@@ -1,26 +1,40 @@
 //! Blocks that the program's own allocator carves out of buffers, such as PyTorch's tensors.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Buffer, Entry};
+use super::{Buffer, Entry, Kind, Memory};
 use crate::stack::Event;
 
 /// Pools take whole pages from the driver, so no two share one.
 const PAGE_BITS: u32 = super::PAGE.ilog2();
 
-const MAX_RECENT: usize = 1 << 12;
+const MAX_REPLACED: usize = 1 << 12;
+
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub start: u64,
+    pub size: u64,
+    /// The end of what the pool set aside for it.
+    pub limit: u64,
+    pub allocated: Event,
+    pub freed: Option<Event>,
+    /// How many launches came before it. May be zero while none has been checked.
+    pub launches: u64,
+}
 
 #[derive(Default)]
 pub struct Blocks {
-    /// By start; no two overlap. A freed one stays until its place is used again.
-    entries: BTreeMap<u64, Entry>,
-    /// The latest blocks with the count of launches before each, oldest first. A launch's bad access is reported once
-    /// the device gets to it, and by then the pool may have handed the same place out again.
-    recent: VecDeque<(Buffer, u64)>,
+    /// No two overlap. A freed one stays until its place is used again.
+    by_start: FxHashMap<u64, Block>,
+    /// In order, which few calls need: pools mostly hand out the same blocks again, and kernels get their starts.
+    starts: BTreeSet<u64>,
+    /// Oldest first. A launch's bad access is reported once the device gets to it, and by then the pool may have handed
+    /// the same place out again.
+    replaced: VecDeque<Block>,
     /// Pages with a block that was allocated during a capture. Replays use those blocks whatever the allocator
     /// believes by then, and so may whatever reads their results.
     graph_pages: FxHashSet<u64>,
@@ -28,70 +42,111 @@ pub struct Blocks {
     captured: FxHashMap<(usize, u64), Range<u64>>,
 }
 
-fn pages(range: Range<u64>) -> impl Iterator<Item = u64> {
-    range.start >> PAGE_BITS..=(range.end - 1) >> PAGE_BITS
+impl Block {
+    /// What may still be touched.
+    pub fn live(&self) -> Range<u64> {
+        self.start..self.start + if self.freed.is_some() { 0 } else { self.size }
+    }
+
+    pub fn entry(&self) -> Entry {
+        let Self { start, size, limit, allocated, freed, .. } = *self;
+        let red_zone = limit - start - size;
+        let buffer = Buffer { start, size, red_zone, kind: Kind::PoolBlock, context: 0, stream: 0, allocated };
+        Entry { buffer: Arc::new(buffer), freed, is_released: false }
+    }
+
+    /// Whether a launch may have used the older block.
+    fn hides(&self, older: &Self) -> bool {
+        older.launches < self.launches
+    }
+}
+
+impl Memory {
+    /// A block outside any live buffer is ignored: cuguard could not tell when its memory goes.
+    #[inline]
+    pub fn add_block(&mut self, block: Block, is_captured: bool) {
+        match self.blocks.by_start.get_mut(&block.start) {
+            Some(old) if block.limit <= old.limit && !is_captured => {
+                if block.hides(old) {
+                    remember(&mut self.blocks.replaced, *old);
+                }
+                *old = block;
+            }
+            _ => self.fit_block(block, is_captured),
+        }
+    }
+
+    #[inline(never)]
+    fn fit_block(&mut self, block: Block, is_captured: bool) {
+        if self.find(block.start).is_none_or(|whole| whole.live().end < block.limit) {
+            return;
+        }
+        let blocks = &mut self.blocks;
+        blocks.remove_within(block.start..block.limit, |old| is_captured || block.hides(old));
+        blocks.starts.insert(block.start);
+        blocks.by_start.insert(block.start, block);
+        if is_captured {
+            blocks.graph_pages.extend(block.start >> PAGE_BITS..=(block.limit - 1) >> PAGE_BITS);
+        }
+    }
+}
+
+fn remember(replaced: &mut VecDeque<Block>, block: Block) {
+    if replaced.len() == MAX_REPLACED {
+        replaced.pop_front();
+    }
+    replaced.push_back(block);
 }
 
 impl Blocks {
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.by_start.is_empty()
     }
 
-    fn any_at(&self, address: u64) -> Option<&Entry> {
-        super::entry_at(&self.entries, address)
+    #[inline]
+    fn any_at(&self, address: u64) -> Option<&Block> {
+        self.by_start.get(&address).or_else(|| self.around(address))
+    }
+
+    #[inline(never)]
+    fn around(&self, address: u64) -> Option<&Block> {
+        self.by_start.get(self.starts.range(..address).next_back()?).filter(|block| address < block.limit)
+    }
+
+    /// Whether replays of a graph use the address, whatever its allocator says about it.
+    pub fn is_in_graph(&self, address: u64) -> bool {
+        self.graph_pages.contains(&(address >> PAGE_BITS))
     }
 
     /// The block that `address` lies in, if what its allocator says about it can be relied on.
-    pub fn find(&self, address: u64) -> Option<&Entry> {
-        self.any_at(address).filter(|_| !self.graph_pages.contains(&(address >> PAGE_BITS)))
+    pub fn find(&self, address: u64) -> Option<&Block> {
+        if self.is_in_graph(address) { None } else { self.any_at(address) }
     }
 
-    fn remove_within(&mut self, range: Range<u64>) {
-        let first = self.any_at(range.start).map_or(range.start, |entry| entry.buffer.start);
-        self.entries.extract_if(first..range.end, |_, _| true).for_each(drop);
-    }
-
-    pub fn insert(&mut self, block: Buffer, is_captured: bool, launches: u64) {
-        self.graph_pages.extend(pages(block.start..block.limit()).take_while(|_| is_captured));
-        if self.recent.len() == MAX_RECENT {
-            self.recent.pop_front();
-        }
-        self.recent.push_back((block.clone(), launches));
-        // Pools mostly hand out the same blocks again.
-        if let Some(old) = self.entries.get_mut(&block.start).filter(|old| block.limit() <= old.buffer.limit()) {
-            (*Arc::make_mut(&mut old.buffer), old.freed) = (block, None);
-        } else {
-            self.remove_within(block.start..block.limit());
-            self.entries.insert(block.start, Entry { buffer: Arc::new(block), freed: None, is_released: false });
-        }
-    }
-
-    /// All that a declaration must keep clear of, if it is not to change what [`Self::find`] says about `address`.
-    pub fn around(&self, address: u64) -> Range<u64> {
-        self.any_at(address)
-            .map_or(address..address.saturating_add(1), |entry| entry.buffer.start..entry.buffer.limit())
+    fn remove_within(&mut self, range: Range<u64>, is_remembered: impl Fn(&Block) -> bool) {
+        let first = self.any_at(range.start).map_or(range.start, |block| block.start);
+        let removed = self.starts.extract_if(first..range.end, |_| true);
+        let removed = removed.filter_map(|start| self.by_start.remove(&start));
+        removed.filter(is_remembered).for_each(|old| remember(&mut self.replaced, old));
     }
 
     /// The block that started at `start` when that launch was made, if that is still known.
     pub fn as_of(&self, start: u64, launch: u64) -> Option<Entry> {
-        let mut there = self.recent.iter().rev().filter(|(block, _)| block.start == start).peekable();
-        if there.peek().is_none_or(|(_, before)| *before < launch)
-            && let Some(current) = self.find(start)
-        {
-            return Some(current.clone());
-        }
-        let (buffer, _) = there.find(|(_, before)| *before < launch)?;
-        Some(Entry { buffer: Arc::new(buffer.clone()), freed: None, is_released: false })
+        let mut newest_first = self.by_start.get(&start).into_iter().chain(self.replaced.iter().rev());
+        let block = newest_first.find(|block| block.start == start && block.launches < launch)?;
+        Some(Entry { freed: block.freed.filter(|_| !self.is_in_graph(start)), ..block.entry() })
     }
 
     pub fn free(&mut self, start: u64, event: Event) {
-        self.entries.get_mut(&start).into_iter().for_each(|entry| _ = entry.freed.get_or_insert(event));
+        if let Some(block) = self.by_start.get_mut(&start) {
+            block.freed.get_or_insert(event);
+        }
     }
 
-    /// The driver has handed the range out anew.
+    /// The pool no longer has the range.
     pub(super) fn clear(&mut self, range: Range<u64>) {
         if !self.is_empty() {
-            self.remove_within(range.clone());
+            self.remove_within(range.clone(), |_| true);
             self.graph_pages.retain(|page| !range.contains(&(page << PAGE_BITS)));
             self.captured.retain(|(_, pointer), _| !range.contains(pointer));
         }
@@ -99,9 +154,8 @@ impl Blocks {
 
     /// Notes the block that a launch is being captured with.
     pub fn capture(&mut self, kernel: usize, pointer: u64) {
-        let live = self.any_at(pointer).filter(|entry| entry.freed.is_none());
-        let block = live.map_or(0..u64::MAX, |entry| entry.buffer.range());
-        if self.graph_pages.contains(&(pointer >> PAGE_BITS)) {
+        let block = self.any_at(pointer).filter(|block| block.freed.is_none()).map_or(0..u64::MAX, Block::live);
+        if self.is_in_graph(pointer) {
             let all = self.captured.entry((kernel, pointer)).or_insert(block.clone());
             *all = all.start.min(block.start)..all.end.max(block.end);
         }
@@ -109,5 +163,64 @@ impl Blocks {
 
     pub fn captured(&self, kernel: usize, pointer: u64) -> Option<Range<u64>> {
         self.captured.get(&(kernel, pointer)).filter(|range| range.start != 0).cloned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const EVENT: Event = Event { call: "", stack: crate::stack::Stack { native: 0, python: 0 } };
+
+    fn pool() -> Memory {
+        let mut memory = Memory::default();
+        let kind = Kind::Device;
+        memory.insert(Buffer { start: 100, size: 100, red_zone: 0, kind, context: 0, stream: 0, allocated: EVENT });
+        memory
+    }
+
+    fn block(start: u64, size: u64, launches: u64) -> Block {
+        Block { start, size, limit: start + size, allocated: EVENT, freed: None, launches }
+    }
+
+    #[test]
+    fn a_block_is_live_until_it_is_freed_or_another_takes_its_place() {
+        let (mut rng, mut memory, mut live) = (fastrand::Rng::with_seed(1), pool(), Vec::<Range<u64>>::new());
+        for step in 0..20_000 {
+            let (start, size) = (100 + 5 * rng.u64(..16), rng.u64(1..20));
+            if rng.bool() {
+                live.retain(|block| block.start != start);
+                memory.blocks.free(start, EVENT);
+            } else {
+                live.retain(|block| block.end <= start || start + size <= block.start);
+                live.push(start..start + size);
+                memory.add_block(block(start, size, step / 50), false);
+            }
+            for address in 100..200 {
+                let found = memory.blocks.find(address).map(Block::live).filter(|range| !range.is_empty());
+                assert_eq!(found.as_ref(), live.iter().find(|block| block.contains(&address)));
+            }
+        }
+    }
+
+    #[test]
+    fn a_launch_is_told_of_the_block_that_it_had() {
+        let mut memory = pool();
+        for (start, size, launches) in [(110, 30, 0), (110, 20, 1), (110, 10, 1), (100, 50, 2), (110, 5, 3)] {
+            memory.add_block(block(start, size, launches), false);
+        }
+        let size_at = |launch| memory.blocks.as_of(110, launch).map(|entry| entry.buffer.size);
+        assert_eq!([1, 2, 4].map(size_at), [Some(30), Some(10), Some(5)]);
+    }
+
+    #[test]
+    fn blocks_go_with_their_buffer() {
+        let mut memory = pool();
+        memory.add_block(block(110, 10, 0), false);
+        memory.add_block(block(190, 20, 0), false);
+        assert_eq!([110, 190].map(|pointer| memory.bounds(pointer).unwrap().range), [110..120, 100..200]);
+        memory.quarantine(100, EVENT, 1 << 30);
+        memory.add_block(block(110, 10, 0), false);
+        assert_eq!(memory.bounds(110).unwrap().range, 100..100);
     }
 }

@@ -1,7 +1,6 @@
 //! The program's buffers: live, held in quarantine, or lately released.
 
 mod blocks;
-mod declarations;
 mod padding;
 mod rules;
 
@@ -9,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use declarations::Declaration;
+pub use blocks::Block;
 pub use padding::{PAGE, RED_ZONE, footprint};
 pub use rules::{Misuse, NULL_REACH};
 
@@ -81,14 +80,8 @@ pub struct Memory {
     quarantined_bytes: u64,
     padding: padding::Budget,
     pub blocks: blocks::Blocks,
-    /// Room for [`Self::declare_all`] to work in.
-    reuses: rustc_hash::FxHashMap<u64, declarations::Reuse>,
     /// The latest allocation that failed, with its size.
     pub failed_allocation: Option<(Event, u64)>,
-}
-
-fn entry_at(entries: &BTreeMap<u64, Entry>, address: u64) -> Option<&Entry> {
-    entries.range(..=address).next_back().map(|(_, entry)| entry).filter(|entry| address < entry.buffer.limit())
 }
 
 impl Entry {
@@ -99,22 +92,20 @@ impl Entry {
 }
 
 impl Memory {
-    /// The pool block that `address` lies in, or else as [`Self::find_held`].
-    pub fn find_innermost(&self, address: u64) -> Option<&Entry> {
-        self.find_held(address)
-            .map(|whole| self.blocks.find(address).filter(|_| whole.freed.is_none()).unwrap_or(whole))
-    }
-
     /// Whether `pointer` is in a pool block, but could be meant for another: as a biased pointer, or as the end of
     /// the block before, since blocks have no red zones between them.
     pub fn is_ambiguous(&self, pointer: u64) -> bool {
         let is_an_end = || self.blocks.find(pointer - 1).is_some_and(|before| before.live().end == pointer);
-        self.blocks.find(pointer).is_some_and(|own| own.buffer.start != pointer || is_an_end())
+        self.blocks.find(pointer).is_some_and(|own| own.start != pointer || is_an_end())
     }
 
     /// The buffer that `address` lies in or in the red zone of.
     pub fn find(&self, address: u64) -> Option<&Entry> {
-        entry_at(&self.entries, address)
+        self.entries
+            .range(..=address)
+            .next_back()
+            .map(|(_, entry)| entry)
+            .filter(|entry| address < entry.buffer.limit())
     }
 
     /// As [`Self::find`], but only where that is certain to still be the case.
@@ -154,11 +145,14 @@ impl Memory {
         for Entry { buffer: old, freed, .. } in touched {
             let joins =
                 matches!(buffer.kind, Kind::Mapped | Kind::GraphOwned) && old.kind == buffer.kind && freed.is_none();
-            if joins || (old.start < buffer.limit() && buffer.start < old.limit()) {
+            let overlaps = old.start < buffer.limit() && buffer.start < old.limit();
+            if joins || overlaps {
                 self.remove(old.start);
             }
             if joins {
                 (start, limit) = (start.min(old.start), limit.max(old.limit()));
+            } else if overlaps {
+                self.blocks.clear(old.range());
             }
         }
         (buffer.start, buffer.size) = (start, limit - start - buffer.red_zone);
@@ -175,7 +169,10 @@ impl Memory {
     /// Forgets the buffers of a context or module that is gone, and returns those that were live.
     pub fn forget(&mut self, is_gone: impl Fn(&Buffer) -> bool) -> Vec<Arc<Buffer>> {
         let live: Vec<_> = self.live().filter(|buffer| is_gone(buffer)).cloned().collect();
-        live.iter().for_each(|buffer| self.padding.remove(buffer));
+        for buffer in &live {
+            self.padding.remove(buffer);
+            self.blocks.clear(buffer.range());
+        }
         self.entries.retain(|_, entry| !is_gone(&entry.buffer));
         self.quarantine.retain(|buffer| !is_gone(buffer));
         self.quarantined_bytes = self.quarantine.iter().map(|buffer| footprint(buffer.size + buffer.red_zone)).sum();
@@ -207,6 +204,7 @@ impl Memory {
         let entry = self.entries.get_mut(&start).filter(|entry| entry.freed.is_none())?;
         entry.freed = Some(event);
         self.padding.remove(&entry.buffer);
+        self.blocks.clear(entry.buffer.range());
         Some(Arc::clone(&entry.buffer))
     }
 
@@ -263,6 +261,12 @@ impl Memory {
         !self.quarantine.is_empty()
     }
 
+    pub fn is_quarantined(&self, address: u64) -> bool {
+        let is_held =
+            |entry: &Entry| entry.freed.is_some() && matches!(entry.buffer.kind, Kind::Device | Kind::Managed);
+        self.has_quarantined() && self.blocks.find(address).is_none() && self.find_held(address).is_some_and(is_held)
+    }
+
     /// The oldest quarantined buffer, which the driver must now get back.
     pub fn evict(&mut self) -> Option<Arc<Buffer>> {
         let buffer = self.quarantine.pop_front()?;
@@ -272,8 +276,15 @@ impl Memory {
     }
 
     /// What a kernel may reach through `pointer`, if that points into a buffer or its red zone.
+    #[inline]
     pub fn bounds(&self, pointer: u64) -> Option<Bounds> {
-        let entry = self.find_innermost(pointer)?;
+        // The device's table has no blocks, so leeway would allow the whole pool.
+        let block = self.blocks.find(pointer).map(|block| Bounds { range: block.live(), leeway: Leeway::None });
+        block.or_else(|| self.buffer_bounds(pointer))
+    }
+
+    fn buffer_bounds(&self, pointer: u64) -> Option<Bounds> {
+        let entry = self.find_held(pointer)?;
         let buffer = &entry.buffer;
         // With no red zone before it, a buffer's start is also its neighbour's end.
         let is_an_end = || {
@@ -284,8 +295,6 @@ impl Memory {
         let leeway = match buffer.kind {
             // The rest of the host's memory may be registered piecemeal, or reachable anyway.
             Kind::Registered if pointer != buffer.start => Leeway::Untracked,
-            // The device's table has no blocks, so leeway would allow the whole pool.
-            Kind::PoolBlock => Leeway::None,
             _ if is_certain() => Leeway::None,
             _ => Leeway::LiveBuffers,
         };

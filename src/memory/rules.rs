@@ -1,6 +1,6 @@
 //! What copies and frees may do.
 
-use super::{Entry, Kind, Memory};
+use super::{Block, Entry, Kind, Memory};
 
 /// The first page is never mapped, and a field's offset from a null pointer rarely gets further.
 pub const NULL_REACH: u64 = 1 << 16;
@@ -16,7 +16,11 @@ pub enum Misuse {
 impl Memory {
     /// Whether a copy or fill may touch these bytes. Memory that is not tracked is left to the driver.
     pub fn check_range(&self, address: u64, length: u64) -> Result<(), Misuse> {
-        match self.find_innermost(address) {
+        let block = match self.blocks.find(address) {
+            Some(block) if address.saturating_add(length) <= block.live().end => return Ok(()),
+            block => block.map(Block::entry),
+        };
+        match block.as_ref().or_else(|| self.find_held(address)) {
             _ if length == 0 => Ok(()),
             None if address < NULL_REACH => Err(Misuse::Null),
             Some(entry) if entry.buffer.kind == Kind::Registered => Ok(()),
