@@ -1,5 +1,6 @@
 //! The process's buffers behind a lock, and what launches need to know about them.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -38,15 +39,22 @@ pub struct Buffers {
 }
 
 /// Where buffers have been, roughly and with no lock.
+#[repr(C)]
 pub struct Regions {
     /// An allocation has failed, and so a zero may be meant for a buffer.
     pub has_null: AtomicBool,
+    /// The lowest and the highest address.
+    span: [AtomicU64; 2],
     bits: [AtomicU64; REGION_WORDS],
 }
 
 impl Default for Regions {
     fn default() -> Self {
-        Self { has_null: false.into(), bits: [const { AtomicU64::new(0) }; REGION_WORDS] }
+        Self {
+            has_null: false.into(),
+            span: [u64::MAX.into(), 0.into()],
+            bits: [const { AtomicU64::new(0) }; REGION_WORDS],
+        }
     }
 }
 
@@ -56,14 +64,20 @@ impl Regions {
     }
 
     fn add(&self, buffer: &Buffer) {
+        self.span[0].fetch_min(buffer.start.max(DEVICE_FLOOR), Relaxed);
+        self.span[1].fetch_max(buffer.limit(), Relaxed);
         let regions = (buffer.start >> REGION_BITS..=buffer.limit() >> REGION_BITS).take(64 * REGION_WORDS);
         regions.map(|region| self.bit(region)).for_each(|(word, bit)| _ = word.fetch_or(bit, Relaxed));
     }
 
-    /// False for most numbers that do not point into a buffer.
+    pub fn span(&self) -> Range<u64> {
+        self.span[0].load(Relaxed)..self.span[1].load(Relaxed)
+    }
+
+    /// False for most addresses in the span that do not point into a buffer.
     pub fn may_hold(&self, address: u64) -> bool {
         let (word, bit) = self.bit(address >> REGION_BITS);
-        (DEVICE_FLOOR..1 << 48).contains(&address) && word.load(Relaxed) & bit != 0
+        word.load(Relaxed) & bit != 0
     }
 }
 

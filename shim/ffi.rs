@@ -104,7 +104,7 @@ impl<T: Copy> Ptr<T> {
 
     pub fn nth(self, index: usize) -> Option<T> {
         // SAFETY: callers only ask for elements that the driver's documentation says are there.
-        (!self.0.is_null()).then(|| unsafe { self.0.add(index).read_unaligned() })
+        if self.0.is_null() { None } else { Some(unsafe { self.0.add(index).read_unaligned() }) }
     }
 
     pub fn set_nth(self, index: usize, value: T) {

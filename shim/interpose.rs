@@ -65,8 +65,8 @@ pub fn wrap(name: &str, real: usize) -> usize {
     hook.map(|hook| (hook.wrapper)()).or_else(|| observe(name, real)).unwrap_or(real)
 }
 
-/// The runtime checks the export tables' integrity, and some functions take floating-point arguments. PyTorch asks the
-/// last three a dozen times for each launch, and none of their failures would be reported.
+/// The runtime checks the export tables' integrity, and some functions take floating-point arguments. PyTorch and cuBLAS
+/// ask the rest a dozen times for each launch, and their failures say nothing new.
 const LEFT_ALONE: &[&str] = &[
     "cuGetExportTable",
     "cuGetError",
@@ -75,6 +75,8 @@ const LEFT_ALONE: &[&str] = &[
     "cuCtxGetCurrent",
     "cuCtxGetDevice",
     "cuDevicePrimaryCtxGetState",
+    "cuDriverGetVersion",
+    "cuKernelGetAttribute",
 ];
 
 pub fn base_name(name: &str) -> &str {

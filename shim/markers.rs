@@ -18,6 +18,8 @@ use super::ffi::Handle;
 /// After this many launches that are alike, each marker serves `SHARE` of them.
 const SHORTEST_RUN: u64 = 32;
 const SHARE: u64 = 8;
+/// The same for launches that are not expected to fault, from the first.
+const HARMLESS_SHARE: u64 = 16;
 const ON_LEGACY: u8 = 1;
 const ON_OTHERS: u8 = 2;
 
@@ -101,7 +103,8 @@ impl Run {
             lane.marker.likeness.store(common, Relaxed);
         }
         debts.pay_unless_beside(lane.stream);
-        (self.length > SHORTEST_RUN || likeness.is_none()) && !self.length.is_multiple_of(SHARE) && lane.has_marker()
+        let (shortest, share) = if likeness.is_some() { (SHORTEST_RUN, SHARE) } else { (0, HARMLESS_SHARE) };
+        self.length > shortest && !self.length.is_multiple_of(share) && lane.has_marker()
     }
 }
 

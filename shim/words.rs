@@ -9,14 +9,14 @@ use super::driver;
 use super::ffi::{Handle, RawArguments};
 use super::history::Words;
 
-/// How much of the arguments is searched.
-const MAX_WORDS_READ: u64 = 64;
+/// How much of the arguments is searched. PyTorch puts some 600 bytes of strides before a kernel's pointers.
+const MAX_WORDS_READ: u64 = 96;
 
 pub struct Search {
     /// Each parameter's start, and last their end.
     offsets: Vec<u64>,
-    /// For each parameter: how many of its words are read, and whether it is just one.
-    parameters: SmallVec<[(u8, bool); 32]>,
+    /// The parameters that are searched, each with how many of its words.
+    searched: SmallVec<[(u16, u16); 16]>,
 }
 
 impl Search {
@@ -24,16 +24,15 @@ impl Search {
     #[cold]
     pub fn new(function: Handle) -> Self {
         let parameters: Vec<_> = (0..).map_while(|index| driver::parameter(function, index).ok()).collect();
-        let end = parameters.last().map_or(0, |(offset, size)| offset + size);
-        let mut left = MAX_WORDS_READ;
-        let share = |&(_, size): &(u64, u64)| {
+        let (end, mut left) = (parameters.last().map_or(0, |(offset, size)| offset + size), MAX_WORDS_READ);
+        let share = |(index, &(_, size)): (u16, &(u64, u64))| {
             let count = left.min(size / 8);
             left -= count;
-            (count as u8, size == 8)
+            (count > 0).then_some((index, count as u16))
         };
         Self {
             offsets: parameters.iter().map(|parameter| parameter.0).chain([end]).collect(),
-            parameters: parameters.iter().map(share).collect(),
+            searched: (0..).zip(&parameters).filter_map(share).collect(),
         }
     }
 
@@ -41,13 +40,21 @@ impl Search {
     pub fn words(&self, raw: RawArguments, regions: &Regions) -> Words {
         let mut kept = Words::new();
         let Some(arguments) = raw.laid_out(&self.offsets) else { return kept };
-        let keeps_null = regions.has_null.load(Relaxed);
-        for (index, &(count, is_whole)) in self.parameters.iter().enumerate() {
-            for word in arguments.pointer(index).bytes(8 * usize::from(count)).as_chunks().0 {
-                let word = u64::from_le_bytes(*word);
-                if regions.may_hold(word) || (keeps_null && word == 0 && is_whole) {
-                    kept.push((index as u16, word));
+        let (span, has_null) = (regions.span(), regions.has_null.load(Relaxed));
+        let length = span.end.saturating_sub(span.start);
+        for &(index, count) in &self.searched {
+            let words = arguments.pointer(index.into()).bytes(8 * usize::from(count)).as_chunks().0;
+            for word in words.iter().copied().map(u64::from_le_bytes) {
+                // Most words are no pointers, and cost one comparison that is not taken.
+                if word.wrapping_sub(span.start) < length {
+                    std::hint::cold_path();
+                    if regions.may_hold(word) {
+                        kept.push((index, word));
+                    }
                 }
+            }
+            if has_null && words == [[0; 8]] {
+                kept.push((index, 0));
             }
         }
         kept

@@ -183,7 +183,9 @@ impl Dispatch<'_> {
         let Self { session, context, request, .. } = *self;
         os::prefetch(&memo.planner);
         session.owed_markers.pay_unless_beside(request.stream);
-        let arguments = request.arguments.laid_out(&kernel.parameter_offsets).ok_or(WhyWatched::OddArguments)?;
+        let Some(arguments) = request.arguments.laid_out(&kernel.parameter_offsets) else {
+            return Err(WhyWatched::OddArguments);
+        };
         let seen = Seen { session, context, replayed: None };
         let (plan, tier) = memo.plan(seen, kernel, &request.shape, &arguments, &mut scratch.workspace);
         let is_plain = !kernel.may_fault && !session.times_launches(context) && !session.pool_uses.has_pools();

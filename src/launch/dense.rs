@@ -1,6 +1,7 @@
-//! Library kernels whose addresses follow from their arguments alone, whatever the data.
+//! Library kernels that walk whole tensors, and so as a rule take their addresses from their arguments alone.
 //!
-//! If one launch of such a kernel did not fault, a repeat of it is not expected to either.
+//! If one launch of such a kernel did not fault, a repeat of it is not expected to either. One that does is still named
+//! in the report, but among others.
 
 /// PyTorch's templates for what it does to each element of a tensor.
 const TORCH_TEMPLATES: &[&str] =
@@ -8,8 +9,15 @@ const TORCH_TEMPLATES: &[&str] =
 /// Its other kernels lie in namespaces that bear the name of their source file.
 const TORCH_PARTS: &[&str] =
     &["_layer_norm_kernel_cu_", "_SoftMax_cu_", "multi_tensor_apply_kernel", "CatArrayBatchedCopy"];
-/// cuBLAS's matrix products, which it names `nvjet_…` from Hopper on.
-const PRODUCT_PREFIXES: &[&str] = &["nvjet_", "_ZN8cublasLt19splitKreduce_kernel"];
+/// The products, convolutions and attention of cuBLAS and cuDNN.
+const VENDOR_PREFIXES: &[&str] = &[
+    "nvjet_",
+    "sm80_xmma_",
+    "sm90_xmma_",
+    "_ZN8cublasLt19splitKreduce_kernel",
+    "cudnn_generated_",
+    "_ZN5cudnn6fusion",
+];
 /// The first asserts on its data, and the second loads pointers.
 const EXCEPTIONS: &[&str] = &["cross_entropy", "ptrGroup"];
 
@@ -21,7 +29,7 @@ pub fn is_dense(name: &str) -> bool {
             let template = rest.trim_start_matches(|character: char| character.is_ascii_digit()).split('I').next();
             template.is_some_and(|template| TORCH_TEMPLATES.contains(&template)) || has_any(TORCH_PARTS)
         }
-        None => PRODUCT_PREFIXES.iter().any(|prefix| name.starts_with(prefix)),
+        None => VENDOR_PREFIXES.iter().any(|prefix| name.starts_with(prefix)),
     };
     is_listed && !has_any(EXCEPTIONS)
 }

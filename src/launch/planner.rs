@@ -147,7 +147,7 @@ impl Planner {
         buffers: &impl BufferView,
         workspace: Option<&mut Workspace>,
     ) -> Arc<Plan> {
-        std::mem::swap(&mut self.inputs, &mut self.previous);
+        self.previous.copy_from_slice(&self.inputs);
         let (Shape { grid: [gx, gy, gz], block: [bx, by, bz], dynamic_shared }, inputs) = (*shape, &mut self.inputs);
         inputs[..SHAPE_INPUTS].copy_from_slice(&[gx, gy, gz, bx, by, bz, dynamic_shared].map(i64::from));
         for (input, &(index, offset, bytes)) in inputs[SHAPE_INPUTS..].iter_mut().zip(&self.scalars) {
