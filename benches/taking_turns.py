@@ -13,7 +13,7 @@ from pathlib import Path
 SCRIPT = [sys.executable, str(Path(__file__).resolve().with_name("training.py"))]
 MODES = ["eager", "default", "reduce-overhead"]
 # For each model: the steps before its loss is compared, the steps in a turn, and the turns.
-MODELS = {"small": (4, 10, 20), "large": (1, 3, 3)}
+MODELS = {"small": (4, 40, 8), "large": (1, 3, 3)}
 # Enough for the first launches of each kernel to be over, which cuguard follows with a look at the red zones.
 WARM_UP = 36
 

@@ -39,7 +39,6 @@ pub struct Buffers {
 }
 
 /// Where buffers have been, roughly and with no lock.
-#[repr(C)]
 pub struct Regions {
     /// An allocation has failed, and so a zero may be meant for a buffer.
     pub has_null: AtomicBool,

@@ -34,7 +34,6 @@ pub struct Faults {
     first: OnceLock<&'static Watched>,
     /// By the number that their records carry.
     variants: Mutex<Vec<Weak<Variant>>>,
-    has_variants: AtomicBool,
     /// The tickets that have been reported, by context. Holding this is the right to report.
     reported: Mutex<rustc_hash::FxHashSet<(u64, u64)>>,
     /// Found on the driver's own threads, which must not report.
@@ -48,13 +47,7 @@ impl Faults {
     pub fn register(&self, variant: &Arc<Variant>) -> u64 {
         let mut variants = self.variants.lock();
         variants.push(Arc::downgrade(variant));
-        self.has_variants.store(true, Relaxed);
         variants.len() as u64 - 1
-    }
-
-    /// Whether any kernel has been rewritten.
-    pub fn are_possible(&self) -> bool {
-        self.has_variants.load(Relaxed)
     }
 
     pub fn defer(&self, finding: Deferred) {

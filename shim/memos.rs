@@ -24,8 +24,7 @@ use crate::proof::Workspace;
 
 const MAX_DENSE_LAUNCHES: usize = 1 << 15;
 
-/// What lets a repeated launch go by with no lock and no lookup. What each launch reads comes first, in few cache lines.
-#[repr(C)]
+/// What lets a repeated launch go by with no lock and no lookup.
 pub struct Memo {
     revision: u64,
     pub loaded: Arc<Loaded>,

@@ -12,7 +12,7 @@ pub fn declare(start: u64, size: u64, reserved: u64, pool: &'static str) {
     let Some(session) = Session::existing().filter(|_| start != 0) else { return };
     session.guarded(|| {
         let event = Event { call: pool, stack: stacks::in_program() };
-        let launches = if session.faults.are_possible() { session.history.count() } else { 0 };
+        let launches = session.history.count();
         session.buffers.change_blocks(|memory| match start.checked_add(size.max(reserved)) {
             _ if size == 0 => memory.blocks.free(start, event),
             Some(limit) => {

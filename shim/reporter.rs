@@ -119,11 +119,7 @@ impl Reporter {
 
     pub fn count_launches(&self, kernel: &TierCounts, tier: Counter, more: u64) {
         self.count(tier, more);
-        kernel
-            .iter()
-            .zip(TIERS)
-            .filter(|(_, own)| *own == tier)
-            .for_each(|(count, _)| _ = count.fetch_add(more, Relaxed));
+        kernel[tier as usize - TIERS[0] as usize].fetch_add(more, Relaxed);
     }
 
     pub fn tier_counts(&self, kernel: &str) -> Arc<TierCounts> {

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -17,13 +17,12 @@ use super::device::{Device, Lane};
 use super::driver;
 use super::history::Record;
 use super::session::Session;
+use crate::allowance::Allowance;
 use crate::memory::{Buffer, Entry, Kind};
 
 const PATTERN: u8 = 0xA5;
-/// Scans may always take this long in all, and beyond it one part in `TIME_SHARE` of the run.
-const FREE_TIME: Duration = Duration::from_millis(2);
-const TIME_SHARE: u32 = 200;
-/// A look costs as much as a launch. It follows this many of each kernel's first launches, and then one in `LOOK_SHARE`.
+/// A look costs as much as a launch. It follows this many of each kernel's first launches, but for a dense kernel's
+/// repeats, and then one in `LOOK_SHARE`.
 const FIRST_LOOKS: u64 = 32;
 const LOOK_SHARE: u64 = 256;
 /// As many as kernels/zones.ptx takes.
@@ -42,8 +41,7 @@ struct Armed {
     /// By the buffer's start.
     zones: FxHashMap<u64, Zone>,
     exposed: FxHashSet<u64>,
-    spent: Duration,
-    started: Option<Instant>,
+    allowance: Allowance,
 }
 
 #[derive(Default)]
@@ -121,8 +119,8 @@ impl Session {
 
     /// The zones to look at after this launch, which is its kernel's `nth`: all that it has exposed, or none.
     #[inline]
-    pub fn plan_look(&self, context: &Context, record: &Record, nth: u64) -> Option<Look> {
-        let is_time = (nth < FIRST_LOOKS || nth.is_multiple_of(LOOK_SHARE)) && self.zones.is_due();
+    pub fn plan_look(&self, context: &Context, record: &Record, nth: u64, is_repeat: bool) -> Option<Look> {
+        let is_time = ((nth < FIRST_LOOKS && !is_repeat) || nth.is_multiple_of(LOOK_SHARE)) && self.zones.is_due();
         is_time.then(|| self.look_beside(context, record))?
     }
 
@@ -180,7 +178,6 @@ impl Session {
     /// Reads the exposed zones, if their launches are over and, unless `is_last_chance`, the time can be spared.
     pub fn scan_zones(&self, is_last_chance: bool) {
         let (mut armed, now) = (self.zones.armed.lock(), Instant::now());
-        let age = now - *armed.started.get_or_insert(now);
         let is_busy = || {
             self.contexts
                 .live()
@@ -191,7 +188,7 @@ impl Session {
         let is_witnessed = self.has_witnessed_damage();
         // If the program goes on, what still runs could do more damage that no later scan would look for.
         let is_early = || is_busy() && !(is_witnessed && self.settings.halts());
-        if !is_last_chance && ((armed.spent > FREE_TIME + age / TIME_SHARE && !is_witnessed) || is_early()) {
+        if !is_last_chance && ((!armed.allowance.permits(now) && !is_witnessed) || is_early()) {
             return;
         }
         self.zones.is_due.store(false, Relaxed);
@@ -205,7 +202,7 @@ impl Session {
         }
         let devices = self.contexts.live().into_iter().filter_map(Context::existing_device);
         devices.filter(|_| is_witnessed).for_each(|device| device.witness().0.store(0, Relaxed));
-        armed.spent += now.elapsed();
+        armed.allowance.spend(now, now.elapsed());
     }
 
     pub fn has_witnessed_damage(&self) -> bool {

@@ -5,6 +5,7 @@
 
 #![cfg_attr(windows, allow(clippy::missing_const_for_thread_local, reason = "it also fires on those that are const"))]
 
+mod allowance;
 pub mod analysis;
 pub mod cache;
 pub mod doctor;

@@ -30,7 +30,7 @@ pub struct Name([u64; NAME_WORDS]);
 
 impl Name {
     pub fn of(name: &str) -> Self {
-        let bytes: [u8; 8 * NAME_WORDS] = std::array::from_fn(|at| name.bytes().nth(at).unwrap_or(0));
+        let bytes: [u8; 8 * NAME_WORDS] = std::array::from_fn(|at| name.as_bytes().get(at).copied().unwrap_or(0));
         Self(bytemuck::cast(bytes))
     }
 }

@@ -22,6 +22,7 @@ pub enum Counter {
 
 pub const COUNTERS: usize = Counter::Failures as usize + 1;
 
+/// In the order of their words.
 pub const TIERS: [Counter; 3] = [Counter::Proved, Counter::Checked, Counter::Watched];
 /// The flight recorder follows the counters.
 pub const WORDS: usize = COUNTERS + recorder::WORDS;

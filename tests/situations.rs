@@ -26,6 +26,12 @@ fn a_dead_context_is_blamed_on_its_launch_once() {
 }
 
 #[test]
+fn a_dead_contexts_report_names_a_pools_block_unless_another_has_taken_its_place() {
+    run("./linked fault-in-block").assert_says("= argument 1: 8 bytes into a 400-byte buffer");
+    run("./linked fault-in-reused-block").assert_says("= argument 1: 8 bytes into a 4000-byte buffer");
+}
+
+#[test]
 fn only_launches_that_are_alike_share_a_marker() {
     run("./linked in-a-run").assert_says("launch 65, or a repeat of it soon after, accessed an illegal address");
     run("--watchdog 1h ./linked in-a-run").assert_says("launch 70 accessed an illegal address");

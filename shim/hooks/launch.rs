@@ -1,9 +1,6 @@
 //! A launch: validate it, choose its tier, and dispatch it.
 
-use std::hash::BuildHasher;
 use std::sync::Arc;
-
-use rustc_hash::FxBuildHasher;
 
 use crate::finding::Launch;
 use crate::kernel::{Kernel, WhyWatched};
@@ -21,7 +18,6 @@ use crate::shim::kernels::Loaded;
 use crate::shim::memos::{Memo, Scratch, with_thread_state};
 use crate::shim::session::Session;
 use crate::shim::variants::refused;
-use crate::shim::words::Search;
 use crate::shim::{driver, os, stacks};
 use crate::tally::Counter;
 
@@ -56,12 +52,12 @@ impl Request {
     }
 }
 
-struct Dispatch<'d> {
-    session: &'static Session,
-    context: &'static Context,
-    request: &'d Request,
-    submit: Submit<'d>,
-    number: u64,
+pub(super) struct Dispatch<'d> {
+    pub session: &'static Session,
+    pub context: &'static Context,
+    pub request: &'d Request,
+    pub submit: Submit<'d>,
+    pub number: u64,
 }
 
 pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Submit) -> Status {
@@ -132,7 +128,7 @@ impl Memo {
     }
 
     #[inline]
-    fn record(&mut self, number: u64, shape: Shape, words: Words) -> Record {
+    pub(super) fn record(&mut self, number: u64, shape: Shape, words: Words) -> Record {
         Record::new(number, &self.loaded, shape, self.stack.capture(), words)
     }
 
@@ -147,33 +143,26 @@ impl Memo {
 
 impl Dispatch<'_> {
     fn in_best_tier(&self, memo: &mut Memo, scratch: &mut Scratch) -> Status {
-        let (session, is_first) = (self.session, memo.watched_launches == 0);
-        let outcome = match &memo.kernel {
-            _ if memo.is_filtered || !session.takes_turn() => Err(Some(WhyWatched::Filtered)),
-            Some(kernel) => self.proved_or_checked(&Arc::clone(kernel), memo, scratch).map_err(Some),
-            None => Err(None),
-        };
-        let (tier, status) = match &outcome {
-            Ok(outcome) => *outcome,
-            Err(why) => {
-                let status = self.watched(memo, scratch, matches!(why, Some(WhyWatched::Filtered)));
-                if status.is_ok() && (why.is_some() || is_first) {
-                    self.announce_watched(&memo.loaded, why.as_ref());
-                }
-                (Counter::Watched, status)
+        let (tier, status) = match &memo.kernel {
+            _ if memo.is_filtered || !self.session.takes_turn() => {
+                self.only_watched(memo, scratch, WhyWatched::Filtered)
+            }
+            None => (Counter::Watched, self.watched(memo, scratch, None)),
+            Some(kernel) => {
+                let outcome = self.proved_or_checked(&Arc::clone(kernel), memo, scratch);
+                outcome.unwrap_or_else(|why| self.only_watched(memo, scratch, why))
             }
         };
-        session.reporter.count_launches(&memo.launches, tier, status.is_ok().into());
+        self.session.reporter.count_launches(&memo.launches, tier, status.is_ok().into());
         status
     }
 
-    /// `why` is given if it only holds for this launch.
     #[cold]
-    fn announce_watched(&self, loaded: &Loaded, why: Option<&WhyWatched>) {
-        why.or(loaded.kernel(self.session).err()).inspect(|why| loaded.announce_watched(self.session, why));
+    fn only_watched(&self, memo: &mut Memo, scratch: &mut Scratch, why: WhyWatched) -> (Counter, Status) {
+        (Counter::Watched, self.watched(memo, scratch, Some(&why)))
     }
 
-    #[inline(never)]
+    #[inline]
     fn proved_or_checked(
         &self,
         kernel: &Arc<Kernel>,
@@ -181,7 +170,6 @@ impl Dispatch<'_> {
         scratch: &mut Scratch,
     ) -> Result<(Counter, Status), WhyWatched> {
         let Self { session, context, request, .. } = *self;
-        os::prefetch(&memo.planner);
         session.owed_markers.pay_unless_beside(request.stream);
         let Some(arguments) = request.arguments.laid_out(&kernel.parameter_offsets) else {
             return Err(WhyWatched::OddArguments);
@@ -233,51 +221,12 @@ impl Dispatch<'_> {
         Ok(status)
     }
 
-    fn finish(&self, status: Status, lane: Option<&Lane>) {
+    pub(super) fn finish(&self, status: Status, lane: Option<&Lane>) {
         match lane {
             _ if !status.is_ok() => self.session.history.forget(self.number),
             Some(lane) => lane.mark(self.number),
             None => {}
         }
-    }
-
-    #[inline(never)]
-    fn watched(&self, memo: &mut Memo, scratch: &mut Scratch, is_filtered: bool) -> Status {
-        let Self { session, context, request, number, .. } = *self;
-        let lane = (!is_filtered).then(|| scratch.lane(session, context, request.stream).ok()).flatten();
-        let search = memo.search.get_or_insert_with(|| Search::new(memo.loaded.function));
-        let words = search.words(request.arguments, &session.buffers.regions);
-        let mut record = memo.record(number, request.shape, words);
-        (record.lane, record.is_watched) = (lane, true);
-        let (mut look, mut is_marker_put_off) = (None, false);
-        if let Some(lane) = lane {
-            let likeness = FxBuildHasher.hash_one(record.likeness());
-            let now = session.zones_epoch();
-            // With no pointer among the words, a launch that looks the same might have other buffers.
-            let is_comparable = memo.is_dense && record.words.iter().any(|&(_, word)| word != 0);
-            let last = if is_comparable { scratch.note_dense_launch(likeness, now) } else { None };
-            let is_harmless = last.is_some_and(|(_, buffers)| buffers == now.1);
-            // A launch that is timed needs a marker of its own.
-            is_marker_put_off = scratch.run.extend(&session.owed_markers, lane, (!is_harmless).then_some(likeness))
-                && !session.times_launches(context);
-            if last != Some(now) {
-                session.expose_zones(context, lane, &record, &mut scratch.seen_pointers);
-            }
-            look = session.plan_look(context, &record, memo.watched_launches);
-            (record.shares_marker, record.is_looked_after) = (lane.is_owed_marker(), look.is_some());
-        } else {
-            session.owed_markers.pay();
-        }
-        session.history.push(record);
-        let status = (self.submit)(request.function, request.arguments);
-        let queued_in = lane.filter(|_| status.is_ok());
-        memo.watched_launches += u64::from(queued_in.is_some());
-        look.zip(queued_in).and_then(|(look, lane)| look.queue(context, lane, number));
-        match queued_in.filter(|_| is_marker_put_off) {
-            Some(lane) => session.owed_markers.owe(context, lane, number),
-            None => self.finish(status, lane),
-        }
-        status
     }
 
     #[cold]

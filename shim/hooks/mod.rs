@@ -9,3 +9,4 @@ pub mod graphs;
 mod guarded;
 pub mod launch;
 pub mod loading;
+mod watched;

@@ -1,5 +1,6 @@
 //! Findings about launches that were only watched: a dead context, a timeout, a damaged red zone.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -85,10 +86,12 @@ impl Narrator<'_> {
                 self.launched(Finding::error(kind, message), oldest).note("also running", list(others))
             }
         };
-        for description in
-            death.arguments.iter().filter_map(|&(index, word)| Some((index, self.pointee(word)?))).take(MAX_LISTED)
+        let (launch, mut described) = (death.running.first().map_or(0, |launch| launch.number), HashSet::new());
+        let pointers = death.arguments.iter().filter(|&&pointer| described.insert(pointer));
+        for (index, text) in
+            pointers.filter_map(|&(index, word)| Some((index, self.pointee(word, launch)?))).take(MAX_LISTED)
         {
-            finding = finding.note(&format!("argument {}", description.0 + 1), description.1);
+            finding = finding.note(&format!("argument {}", index + 1), text);
         }
         for launch in death.sharing.iter().filter(|_| !death.are_alike) {
             finding = finding.note("or", self.launch_and_frames(launch).0);
@@ -110,8 +113,10 @@ impl Narrator<'_> {
     }
 
     /// What a word of an argument points to, if it looks like a pointer.
-    fn pointee(&self, word: u64) -> Option<String> {
-        match self.memory.find(word) {
+    fn pointee(&self, word: u64, launch: u64) -> Option<String> {
+        // A pool takes its blocks back while their launches are still queued, so a free says nothing.
+        let block = self.memory.blocks.find(word).filter(|block| block.launches < launch);
+        match block.map(|block| Entry { freed: None, ..block.entry() }).as_ref().or_else(|| self.memory.find(word)) {
             Some(Entry { buffer, freed, .. }) => {
                 let noun = if freed.is_some() { "buffer that was freed" } else { "buffer" };
                 Some(format!(

@@ -13,7 +13,7 @@ use super::runs::Runs;
 use crate::analysis::value::sign_extend;
 use crate::instrument::Pointers;
 use crate::instrument::abi::{Bounds, Leeway};
-use crate::proof::{Inputs, SHAPE_INPUTS, Summary, Verdict, Workspace, prove};
+use crate::proof::{Inputs, SHAPE_INPUTS, Scalar, Summary, Verdict, Workspace, prove};
 
 const MAX_REMEMBERED: usize = 4096;
 /// Proofs that keep missing stop once they cost about as much as compiling the checks would.
@@ -39,8 +39,6 @@ pub trait BufferView {
     fn is_ambiguous(&self, pointer: u64) -> bool;
 }
 
-type Lookups = SmallVec<[(u64, Bounds); 6]>;
-
 #[derive(Debug)]
 pub struct Plan {
     pub verdict: Verdict,
@@ -49,19 +47,16 @@ pub struct Plan {
     /// For each of the kernel's pointers.
     pub bounds: Vec<Bounds>,
     /// Each address that was looked up, with the answer. The plan holds while those do.
-    lookups: Lookups,
+    lookups: Vec<(u64, Bounds)>,
     epoch: AtomicU64,
 }
 
 /// A launch's shape, and then its scalars.
-type Values = SmallVec<[i64; 16]>;
+type Values = Box<[i64]>;
 
-/// The plans of one kernel, for one thread. A framework's own work empties the processor's cache between two launches of
-/// a kernel, and so all that a repeat needs is held inline.
+/// The plans of one kernel, for one thread.
 #[derive(Default)]
 pub struct Planner {
-    /// The summary's, each as its parameter, offset and bytes.
-    scalars: SmallVec<[(u16, u16, u8); 10]>,
     inputs: Values,
     previous: Values,
     /// The last to be worked out.
@@ -133,9 +128,8 @@ impl Plan {
 
 impl Planner {
     pub fn new(summary: &Summary) -> Self {
-        let scalars = summary.scalars.iter().map(|scalar| (scalar.index as u16, scalar.offset as u16, scalar.bytes));
-        let inputs = Values::from_elem(0, SHAPE_INPUTS + scalars.len());
-        Self { scalars: scalars.collect(), previous: inputs.clone(), inputs, ..Self::default() }
+        let inputs = Values::from(vec![0; SHAPE_INPUTS + summary.scalars.len()]);
+        Self { previous: inputs.clone(), inputs, ..Self::default() }
     }
 
     /// With no `workspace`, nothing is proved.
@@ -147,19 +141,20 @@ impl Planner {
         buffers: &impl BufferView,
         workspace: Option<&mut Workspace>,
     ) -> Arc<Plan> {
-        self.previous.copy_from_slice(&self.inputs);
-        let (Shape { grid: [gx, gy, gz], block: [bx, by, bz], dynamic_shared }, inputs) = (*shape, &mut self.inputs);
+        let (Shape { grid: [gx, gy, gz], block: [bx, by, bz], dynamic_shared }, inputs) = (*shape, &mut *self.inputs);
+        self.previous.copy_from_slice(inputs);
         inputs[..SHAPE_INPUTS].copy_from_slice(&[gx, gy, gz, bx, by, bz, dynamic_shared].map(i64::from));
-        for (input, &(index, offset, bytes)) in inputs[SHAPE_INPUTS..].iter_mut().zip(&self.scalars) {
-            *input = sign_extend(arguments.read(index.into(), offset.into(), bytes).cast_signed(), bytes * 8);
+        for (input, &Scalar { index, offset, bytes }) in inputs[SHAPE_INPUTS..].iter_mut().zip(&summary.scalars) {
+            *input = sign_extend(arguments.read(index, offset, bytes).cast_signed(), bytes * 8);
         }
         if workspace.is_none() {
             self.forget_all_but_pointers(summary);
         }
-        let valid = |plan: Option<&Arc<Plan>>| plan.filter(|plan| plan.holds(buffers)).cloned();
-        let in_run = self.run_plan.as_ref().filter(|_| self.runs.covers(&self.inputs));
-        let remembered = valid(in_run).or_else(|| valid(self.known.get(&self.inputs)));
-        remembered.unwrap_or_else(|| self.work_out(summary, buffers, workspace))
+        let in_run = self.run_plan.as_ref().filter(|plan| self.runs.covers(&self.inputs) && plan.holds(buffers));
+        match in_run.or_else(|| self.known.get(&self.inputs).filter(|plan| plan.holds(buffers))) {
+            Some(plan) => Arc::clone(plan),
+            None => self.work_out(summary, buffers, workspace),
+        }
     }
 
     /// With no proofs, launches that only differ in the rest share a plan.
@@ -173,7 +168,7 @@ impl Planner {
         self.inputs[summary.pointers[position].1].cast_unsigned()
     }
 
-    #[inline(never)]
+    #[cold]
     fn work_out(
         &mut self,
         summary: &Summary,
@@ -182,7 +177,7 @@ impl Planner {
     ) -> Arc<Plan> {
         let epoch = buffers.epoch().into();
         let pointers = (0..summary.pointers.len()).map(|position| self.pointer(summary, position));
-        let lookups: Lookups = pointers.map(|pointer| (pointer, buffers.bounds(pointer))).collect();
+        let lookups: Vec<_> = pointers.map(|pointer| (pointer, buffers.bounds(pointer))).collect();
         let bounds = lookups.iter().map(|(_, bounds)| bounds.clone()).collect();
         let mut plan = Plan { verdict: Verdict::default(), is_proved: false, bounds, lookups, epoch };
         self.allow_for_distances(summary, &mut plan, buffers);

@@ -22,7 +22,7 @@ pub struct Block {
     pub limit: u64,
     pub allocated: Event,
     pub freed: Option<Event>,
-    /// How many launches came before it. May be zero while none has been checked.
+    /// How many launches came before it.
     pub launches: u64,
 }
 
@@ -35,6 +35,8 @@ pub struct Blocks {
     /// Oldest first. A launch's bad access is reported once the device gets to it, and by then the pool may have handed
     /// the same place out again.
     replaced: VecDeque<Block>,
+    /// Set once a kernel is checked. Until then nothing needs them.
+    pub keeps_replaced: bool,
     /// Pages with a block that was allocated during a capture. Replays use those blocks whatever the allocator
     /// believes by then, and so may whatever reads their results.
     graph_pages: FxHashSet<u64>,
@@ -67,7 +69,7 @@ impl Memory {
     pub fn add_block(&mut self, block: Block, is_captured: bool) {
         match self.blocks.by_start.get_mut(&block.start) {
             Some(old) if block.limit <= old.limit && !is_captured => {
-                if block.hides(old) {
+                if self.blocks.keeps_replaced && block.hides(old) {
                     remember(&mut self.blocks.replaced, *old);
                 }
                 *old = block;
@@ -206,6 +208,7 @@ mod tests {
     #[test]
     fn a_launch_is_told_of_the_block_that_it_had() {
         let mut memory = pool();
+        memory.blocks.keeps_replaced = true;
         for (start, size, launches) in [(110, 30, 0), (110, 20, 1), (110, 10, 1), (100, 50, 2), (110, 5, 3)] {
             memory.add_block(block(start, size, launches), false);
         }
