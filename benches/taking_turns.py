@@ -19,11 +19,11 @@ WARM_UP = 36
 
 
 class Trainer:
-    def __init__(self, tool: str, command: list[str], is_slow: bool) -> None:
+    def __init__(self, tool: str, command: list[str], models: list[str], is_slow: bool) -> None:
         self.tool, self.is_slow = tool, is_slow
         self.process = subprocess.Popen([*command, *SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         # PyTorch's CUDA graphs fail under compute-sanitizer.
-        self.runs = list(itertools.product(MODELS, MODES[:2] if is_slow else MODES))
+        self.runs = list(itertools.product(models, MODES[:2] if is_slow else MODES))
         self.losses: dict[tuple[str, str], str] = {}
 
     def train(self, model: str, mode: str, steps: int) -> tuple[float, str]:
@@ -48,10 +48,15 @@ class Trainer:
 
 def time_steps(tools: dict[str, list[str]], copies: int, slow: str) -> dict[str, dict[str, tuple[float, str]]]:
     """For each tool, model and mode: the median microseconds of all turns, and the losses. `slow` gets one turn."""
-    names = [name for copy in range(copies) for name in tools if name != slow or copy == 0]
-    trainers = [Trainer(name, tools[name], name == slow) for name in names]
+    trainers = [Trainer(name, command, list(MODELS), name == slow) for name, command in tools.items()]
+    # The large model's step is steady, and takes much memory.
+    trainers += [
+        Trainer(name, tools[name], ["small"], False) for _ in range(1, copies) for name in tools if name != slow
+    ]
+    # Tuning decides how sums are rounded, so the first does that for all.
+    trainers[0].warm_up()
     with ThreadPoolExecutor(len(trainers)) as pool:
-        list(pool.map(Trainer.warm_up, trainers))
+        list(pool.map(Trainer.warm_up, trainers[1:]))
     results: dict[str, dict[str, tuple[float, str]]] = {name: {} for name in tools}
     for model, mode in trainers[0].runs:
         able = [trainer for trainer in trainers if (model, mode) in trainer.runs]

@@ -28,6 +28,8 @@ fn is_routine(name: &str, status: Status) -> bool {
     // Shutting down, no code for this GPU, not found, not ready, and peer access already or not yet on.
     status.asks_for_context()
         || matches!(status.0, 4 | 209 | 500 | 600 | 704 | 705)
+        // PyTorch asks for memory that can be shared over a fabric, and does without if that is not permitted or supported.
+        || (name == "cuMemCreate" && matches!(status.0, 800 | 801))
         || ["Get", "Query", "Occupancy", "IsCapturing", "ExecUpdate"].iter().any(|question| name.contains(question))
 }
 

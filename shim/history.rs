@@ -1,12 +1,12 @@
 //! The latest launches that a report may have to name.
 
-use std::hash::Hash;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHasher};
 use smallvec::SmallVec;
 
 use super::device::Lane;
@@ -73,9 +73,21 @@ impl Record {
         }
     }
 
-    /// All that a report says about the launch, but its number.
-    pub fn likeness(&self) -> impl Hash + PartialEq {
-        (Arc::as_ptr(&self.loaded), self.lane.map(std::ptr::from_ref), self.shape, self.stack, &self.words[..])
+    /// A hash of all that a report says about the launch, but its number.
+    pub fn likeness(&self) -> u64 {
+        let (Shape { grid, block, dynamic_shared }, Stack { native, python }) = (self.shape, self.stack);
+        let sizes = [0, 1, 2].map(|axis| u64::from(grid[axis]) << 32 | u64::from(block[axis]));
+        let mut hasher = FxHasher::default();
+        (
+            Arc::as_ptr(&self.loaded),
+            self.lane.map_or(std::ptr::null(), std::ptr::from_ref),
+            dynamic_shared,
+            native ^ python,
+        )
+            .hash(&mut hasher);
+        let words = self.words.iter().map(|&(index, word)| word ^ u64::from(index) << 48);
+        sizes.into_iter().chain(words).for_each(|word| hasher.write_u64(word));
+        hasher.finish()
     }
 
     pub fn launch(&self) -> Launch<'_> {

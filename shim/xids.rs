@@ -1,7 +1,8 @@
 //! Puts the driver's Xid errors in the report.
 
+use super::context::Context;
 use super::session::Session;
-use crate::doctor::nvml::{Xids, devices, xid_meaning};
+use crate::doctor::nvml::{PROGRAM_XIDS, Xids, devices, xid_meaning};
 use crate::finding::{Finding, Kind, Severity};
 use crate::tally::Counter;
 
@@ -20,6 +21,10 @@ pub fn listen(session: &Session) {
             Err(nvml_wrapper::error::NvmlError::Timeout) => continue,
             Err(_) => return,
         };
+        // Such a fault kills its context, so with none dead it was another process's.
+        if PROGRAM_XIDS.contains(&xid) && !session.contexts.live().into_iter().any(Context::is_dead) {
+            continue;
+        }
         // A warning, since it may be about another process.
         session.reporter.report(Counter::Warnings, ("xid", gpu, xid), || {
             let (is_hardware, meaning) = xid_meaning(xid);

@@ -112,3 +112,8 @@ fn an_xid_goes_into_the_report_of_a_run_and_into_doctors_verdict() {
         assert!(doctor.stdout.contains(line), "{}", doctor.stdout);
     }
 }
+
+#[test]
+fn a_fault_in_another_process_is_no_finding() {
+    assert_eq!(run("FAKE_GPUS=o ./linked slow-watched").log.len(), 1);
+}

@@ -24,6 +24,12 @@ fn an_allocator_of_another_layout_gives_whole_blocks_and_the_summary_says_so() {
 }
 
 #[test]
+fn asking_in_vain_for_fabric_memory_is_no_finding() {
+    let run = run("./linked fabric-probe");
+    assert_eq!((&*run.stdout, run.log.len()), ("800\n", 1));
+}
+
+#[test]
 fn with_the_cache_off_each_tensor_has_a_red_zone() {
     run("FAKE_TORCH=uncached ./libtorch-client")
         .assert_says("write of 4 bytes in all, 0 bytes past the end of a 400-byte");

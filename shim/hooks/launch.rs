@@ -69,7 +69,9 @@ pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Su
     with_thread_state(|state| {
         let Some((memo, scratch)) = state.memo(session, context, request.function) else { return original() };
         os::prefetch(&*memo.launches);
-        let is_valid = memo.valid_shape == Some(request.shape) || is_valid(context, memo, request.shape);
+        // Nothing is done for a watched launch that would be wrong if the driver then refused it.
+        let is_valid =
+            memo.kernel.is_none() || memo.valid_shape == Some(request.shape) || is_valid(context, memo, request.shape);
         // A captured launch is left as it is, and gets its tier each time its graph is launched.
         let is_captured = session.is_capturing(request.stream);
         let dispatch =

@@ -1,9 +1,5 @@
 //! A launch that runs the program's own machine code unchecked: it is recorded, given red zones, and marked.
 
-use std::hash::BuildHasher;
-
-use rustc_hash::FxBuildHasher;
-
 use super::launch::Dispatch;
 use crate::kernel::WhyWatched;
 use crate::shim::device::Lane;
@@ -45,7 +41,7 @@ impl Dispatch<'_> {
 
     fn in_lane(&self, memo: &Memo, scratch: &mut Scratch, lane: &'static Lane, mut record: Record) -> Status {
         let Self { session, context, request, number, .. } = *self;
-        let (likeness, now) = (FxBuildHasher.hash_one(record.likeness()), session.zones_epoch());
+        let (likeness, now) = (record.likeness(), session.zones_epoch());
         // With no pointer among the words, a launch that looks the same might have other buffers.
         let is_comparable = memo.is_dense && record.words.iter().any(|&(_, word)| word != 0);
         let last = if is_comparable { scratch.note_dense_launch(likeness, now) } else { None };

@@ -11,10 +11,12 @@ use super::{Gpu, Verdict};
 /// The driver's own reports of trouble, which it numbers.
 pub struct Xids<'n>(EventSet<'n>);
 
+pub const PROGRAM_XIDS: [u64; 4] = [13, 31, 43, 45];
+
 /// Whether the Xid is a fault of the hardware, and what it says.
 pub fn xid_meaning(xid: u64) -> (bool, &'static str) {
     match xid {
-        13 | 31 | 43 | 45 => (false, "a program's fault, not the card's"),
+        _ if PROGRAM_XIDS.contains(&xid) => (false, "a program's fault, not the card's"),
         48 | 63 | 64 | 74 | 79 | 92 | 94 | 95 | 119 | 120 => (true, "a fault of the hardware"),
         _ => (false, "either a program's fault or the card's"),
     }
