@@ -146,7 +146,8 @@ def main() -> int:
         commands = {name: [*tool, *script] for name, tool in {**plain, **sanitizer}.items()}
         are_equal.append(ratios("Triton", best_of_rounds(commands, args.rounds)))
     if "training" in args.only:
-        steps = taking_turns.time_steps({**plain, **sanitizer}, args.rounds, SANITIZER)
+        steps = taking_turns.time_steps(plain, args.rounds)
+        steps |= {name: taking_turns.time_one_step(tool) for name, tool in sanitizer.items()}
         are_equal.append(ratios("training step", steps, has_mean=False))
         for mode in ("eager", "reduce-overhead"):
             commands = {name: [*tool, *taking_turns.SCRIPT, "--first", mode] for name, tool in plain.items()}

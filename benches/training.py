@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Train a transformer. For each line of input, `MODEL MODE STEPS`, print the microseconds of one step and the loss."""
+"""Train a transformer. For each order, `MODEL MODE STEPS`, print the microseconds of one step and the loss."""
 
 import argparse
 import functools
@@ -22,7 +22,7 @@ def trainer(model_name: str, mode: str) -> Callable[[int], tuple[float, float]]:
     layer = torch.nn.TransformerEncoderLayer(width, width // 64, 4 * width, dropout=0.0, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, layers).cuda()
     optimiser = torch.optim.AdamW(model.parameters(), fused=True)
-    forward = model if mode == "eager" else torch.compile(model, mode=mode)
+    forward = model if mode == "eager" else torch.compile(model, mode=mode, dynamic=False)
     batch = torch.randn(tokens // 256, 256, width, device="cuda")
 
     def train(steps: int) -> tuple[float, float]:
@@ -41,14 +41,16 @@ def trainer(model_name: str, mode: str) -> Callable[[int], tuple[float, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", metavar="MODE", help="instead, time the start and the first step, and print memory")
-    if mode := parser.parse_args().first:
+    parser.add_argument("orders", nargs="*", help="with none, each line of input is one")
+    args = parser.parse_args()
+    if mode := args.first:
         trainer("large", mode)(1)
         print(f"first-step-{mode}", 1e6 * (time.perf_counter() - began), "-")
         trainer("large", mode)(3)
         free, total = torch.cuda.mem_get_info()
         print(f"MiB-{mode}", (total - free) >> 20, "-")
         return
-    for model, mode, steps in map(str.split, sys.stdin):
+    for model, mode, steps in map(str.split, args.orders or sys.stdin):
         loss, seconds = trainer(model, mode)(int(steps))
         print(1e6 * seconds, f"{loss:.5f}", flush=True)
 
