@@ -27,6 +27,7 @@ mod os;
 mod pool_uses;
 mod pools;
 mod python;
+mod regions;
 mod reporter;
 mod session;
 mod stacks;

@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
-use super::buffers::Regions;
 use super::driver;
 use super::ffi::{Handle, RawArguments};
 use super::history::Words;
+use super::regions::Regions;
 
 /// How much of the arguments is searched. PyTorch puts some 600 bytes of strides before a kernel's pointers.
 const MAX_WORDS_READ: u64 = 96;
