@@ -14,12 +14,10 @@ from pathlib import Path
 
 import taking_turns
 from commands import cost
+from taking_turns import Results
 
 HERE = Path(__file__).resolve().parent
 SANITIZER = "compute-sanitizer"
-
-# For each benchmark, its microseconds and the checksum of its result.
-Results = dict[str, tuple[float, str]]
 
 
 def run(command: list[str], env: dict[str, str] | None = None) -> str:

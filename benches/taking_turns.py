@@ -17,7 +17,7 @@ MODES = ["eager", "default", "reduce-overhead"]
 MODELS = {"small": (4, 40, 8), "large": (1, 5, 4)}
 WARM_UP = 5
 
-# For each model and mode, the microseconds of a step and the loss.
+# For each benchmark, its microseconds and the checksum of its result, such as a loss.
 Results = dict[str, tuple[float, str]]
 
 

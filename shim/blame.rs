@@ -16,14 +16,14 @@ impl Session {
     fn running(&self) -> Vec<Record> {
         let mut running = self.history.select(|record| record.lane.is_some_and(|lane| lane.finished() < record.number));
         let mut lanes = rustc_hash::FxHashSet::default();
-        running.retain(|record| lanes.insert(record.lane.map(std::ptr::from_ref)));
+        running.retain(|record| lanes.insert(record.lane_address()));
         running
     }
 
     /// The launches after `first` that no marker tells it from.
     fn sharing_marker_with(&self, first: &Record) -> Vec<Record> {
-        let lane = |record: &Record| record.lane.map(std::ptr::from_ref);
-        let later = self.history.select(|record| record.number > first.number && lane(record) == lane(first));
+        let lane = first.lane_address();
+        let later = self.history.select(|record| record.number > first.number && record.lane_address() == lane);
         later.into_iter().take_while(|record| record.shares_marker).collect()
     }
 
@@ -85,7 +85,7 @@ impl Watchdog {
         let elapsed = started.elapsed();
         let report = |counter, word: &dyn Fn(Narrator) -> Finding| {
             // A launch that has killed its context never finishes either, and the program may not have noticed yet.
-            if !session.contexts.live().into_iter().any(Context::is_dead) {
+            if !session.contexts.has_dead() {
                 session.reporter.report(counter, ("slow", &record.loaded.name), || session.narrate(word));
             }
         };

@@ -121,6 +121,10 @@ impl Contexts {
     pub fn live(&self) -> Vec<&'static Context> {
         self.live.lock().clone()
     }
+
+    pub fn has_dead(&self) -> bool {
+        self.live().into_iter().any(Context::is_dead)
+    }
 }
 
 impl Session {

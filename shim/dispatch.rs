@@ -143,7 +143,6 @@ impl Role {
             "cuFuncGet",
             "cuKernelGet",
             "cuPointerGet",
-            "cuDriverGet",
             "cuOccupancy",
             "cuTensorMapEncode",
         ];

@@ -73,18 +73,17 @@ impl Record {
         }
     }
 
+    /// Equal for launches in one lane, and null for those with none.
+    pub fn lane_address(&self) -> *const Lane {
+        self.lane.map_or(std::ptr::null(), std::ptr::from_ref)
+    }
+
     /// A hash of all that a report says about the launch, but its number.
     pub fn likeness(&self) -> u64 {
         let (Shape { grid, block, dynamic_shared }, Stack { native, python }) = (self.shape, self.stack);
         let sizes = [0, 1, 2].map(|axis| u64::from(grid[axis]) << 32 | u64::from(block[axis]));
         let mut hasher = FxHasher::default();
-        (
-            Arc::as_ptr(&self.loaded),
-            self.lane.map_or(std::ptr::null(), std::ptr::from_ref),
-            dynamic_shared,
-            native ^ python,
-        )
-            .hash(&mut hasher);
+        (Arc::as_ptr(&self.loaded), self.lane_address(), dynamic_shared, native ^ python).hash(&mut hasher);
         let words = self.words.iter().map(|&(index, word)| word ^ u64::from(index) << 48);
         sizes.into_iter().chain(words).for_each(|word| hasher.write_u64(word));
         hasher.finish()

@@ -69,7 +69,7 @@ impl PoolUses {
         for &(start, site) in borrowed {
             let mut by_buffer = self.by_buffer.lock();
             let uses = by_buffer.entry(start).or_default();
-            uses.retain(|earlier| earlier.record.lane.map(std::ptr::from_ref) != record.lane.map(std::ptr::from_ref));
+            uses.retain(|earlier| earlier.record.lane_address() != record.lane_address());
             uses.push(Use { record: record.clone(), kernel: Arc::clone(kernel), site });
         }
     }

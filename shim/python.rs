@@ -86,7 +86,7 @@ impl Interpreter {
         while frame != 0 && depth < MAX_DEPTH {
             // The low bits may be a tag, and the interpreter's own frames hold some other object.
             let code = field(frame, code) & !7;
-            if code != 0 && field(code, 8) == self.code_type {
+            if field(code, 8) == self.code_type {
                 visit(code, field(frame, position));
             }
             (frame, depth) = (field(frame, previous), depth + 1);

@@ -9,7 +9,7 @@ use super::ffi::{Handle, RawArguments};
 use super::history::Words;
 use super::regions::Regions;
 
-/// How much of the arguments is searched. PyTorch puts some 600 bytes of strides before a kernel's pointers.
+/// How much of the arguments is searched. A kernel's strides may come before its pointers.
 const MAX_WORDS_READ: u64 = 96;
 
 pub struct Search {

@@ -1,6 +1,5 @@
 //! Puts the driver's Xid errors in the report.
 
-use super::context::Context;
 use super::session::Session;
 use crate::doctor::nvml::{PROGRAM_XIDS, Xids, devices, xid_meaning};
 use crate::finding::{Finding, Kind, Severity};
@@ -22,7 +21,7 @@ pub fn listen(session: &Session) {
             Err(_) => return,
         };
         // Such a fault kills its context, so with none dead it was another process's.
-        if PROGRAM_XIDS.contains(&xid) && !session.contexts.live().into_iter().any(Context::is_dead) {
+        if PROGRAM_XIDS.contains(&xid) && !session.contexts.has_dead() {
             continue;
         }
         // A warning, since it may be about another process.

@@ -220,8 +220,8 @@ impl Session {
             self.history.select(|record| record.number >= since && record.is_watched && was_given(record));
         let witnessed = device.witness().0.load(Relaxed);
         if let Some(witness) = suspects.iter().position(|record| record.number == witnessed) {
-            let lane = suspects[witness].lane.map(std::ptr::from_ref);
-            let is_in_lane = |record: &Record| record.lane.map(std::ptr::from_ref) == lane;
+            let lane = suspects[witness].lane_address();
+            let is_in_lane = |record: &Record| record.lane_address() == lane;
             let clean = suspects[..witness].iter().rfind(|record| record.is_looked_after && is_in_lane(record));
             let window = clean.map_or(0, |clean| clean.number + 1)..=witnessed;
             // Launches on other streams may have run at any time.
