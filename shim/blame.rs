@@ -86,7 +86,7 @@ impl Watchdog {
         let report = |counter, word: &dyn Fn(Narrator) -> Finding| {
             // A launch that has killed its context never finishes either, and the program may not have noticed yet.
             if !session.contexts.has_dead() {
-                session.reporter.report(counter, ("slow", &record.loaded.name), || session.narrate(word));
+                session.reporter.report(counter, ("slow", record.kernel), || session.narrate(word));
             }
         };
         match session.settings.watchdog {

@@ -1,10 +1,11 @@
 //! The process's buffers behind a lock, and what launches need to know about them.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::context::Context;
 use super::ffi::Handle;
@@ -14,7 +15,7 @@ use super::{driver, os};
 use crate::finding::Foreign;
 use crate::instrument::abi::{Bounds, Leeway, Table};
 use crate::launch::BufferView;
-use crate::memory::{Buffer, Memory, NULL_REACH};
+use crate::memory::{Buffer, Declaration, Memory, NULL_REACH};
 
 /// The driver maps nothing below this.
 pub const DEVICE_FLOOR: u64 = 1 << 32;
@@ -25,6 +26,8 @@ type LatestTable = ((u64, u64), Arc<Table>);
 #[derive(Default)]
 pub struct Buffers {
     memory: RwLock<Memory>,
+    /// The memory has to catch up before it is used.
+    has_pending: AtomicBool,
     pub regions: Regions,
     epoch: AtomicU64,
     /// As `epoch`, but pool blocks do not count.
@@ -36,7 +39,34 @@ pub struct Buffers {
 
 impl Buffers {
     pub fn read(&self) -> RwLockReadGuard<'_, Memory> {
-        self.memory.read()
+        if self.has_pending.load(Acquire) { RwLockWriteGuard::downgrade(self.write()) } else { self.memory.read() }
+    }
+
+    /// For what changes no bounds.
+    pub fn write(&self) -> RwLockWriteGuard<'_, Memory> {
+        let mut memory = self.memory.write();
+        if self.has_pending.load(Relaxed) {
+            memory.catch_up();
+            self.has_pending.store(false, Release);
+        }
+        memory
+    }
+
+    pub fn declare(&self, declaration: Declaration, can_wait: bool) {
+        let mut memory = self.memory.write();
+        memory.pending.push(declaration);
+        let waits = can_wait && !memory.pending.is_full();
+        if !waits {
+            memory.catch_up();
+        }
+        os::prefetch(memory.pending.end());
+        self.has_pending.store(waits, Release);
+        self.epoch.store(self.epoch.load(Relaxed) + 1, Release);
+    }
+
+    /// A quick way to tell that bytes may be touched, if their block has only just been declared.
+    pub fn is_in_new_block(&self, bytes: Range<u64>) -> bool {
+        self.has_pending.load(Acquire) && self.memory.read().pending.allows(bytes)
     }
 
     pub fn insert(&self, buffer: Buffer) {
@@ -45,20 +75,14 @@ impl Buffers {
     }
 
     pub fn change<T>(&self, change: impl FnOnce(&mut Memory) -> T) -> T {
-        self.change_blocks(|memory| {
-            self.driver_epoch.fetch_add(1, Release);
-            change(memory)
-        })
+        let mut memory = self.write();
+        self.epoch.store(self.epoch.load(Relaxed) + 1, Release);
+        self.driver_epoch.fetch_add(1, Release);
+        change(&mut memory)
     }
 
     pub fn driver_epoch(&self) -> u64 {
         self.driver_epoch.load(Acquire)
-    }
-
-    pub fn change_blocks<T>(&self, change: impl FnOnce(&mut Memory) -> T) -> T {
-        let mut memory = self.memory.write();
-        self.epoch.store(self.epoch.load(Relaxed) + 1, Release);
-        change(&mut memory)
     }
 
     pub fn epoch(&self) -> u64 {

@@ -10,7 +10,6 @@ use rustc_hash::{FxHashMap, FxHasher};
 use smallvec::SmallVec;
 
 use super::device::Lane;
-use super::kernels::Loaded;
 use super::os;
 use crate::finding::Launch;
 use crate::launch::Shape;
@@ -24,7 +23,8 @@ const NODE_TAG: u32 = 1 << 31;
 #[derive(Clone)]
 pub struct Record {
     pub number: u64,
-    pub loaded: Arc<Loaded>,
+    /// Mangled, and at one address for each name.
+    pub kernel: &'static str,
     pub shape: Shape,
     pub stack: Stack,
     /// Set if a marker follows the launch.
@@ -58,10 +58,10 @@ impl Default for History {
 }
 
 impl Record {
-    pub fn new(number: u64, loaded: &Arc<Loaded>, shape: Shape, stack: Stack, words: Words) -> Self {
+    pub fn new(number: u64, kernel: &'static str, shape: Shape, stack: Stack, words: Words) -> Self {
         Self {
             number,
-            loaded: Arc::clone(loaded),
+            kernel,
             shape,
             stack,
             lane: None,
@@ -80,23 +80,22 @@ impl Record {
 
     /// A hash of all that a report says about the launch, but its number.
     pub fn likeness(&self) -> u64 {
-        let (Shape { grid, block, dynamic_shared }, Stack { native, python }) = (self.shape, self.stack);
+        self.work() ^ self.stack.native ^ self.stack.python
+    }
+
+    /// A hash of what the device is asked to do.
+    pub fn work(&self) -> u64 {
+        let Shape { grid, block, dynamic_shared } = self.shape;
         let sizes = [0, 1, 2].map(|axis| u64::from(grid[axis]) << 32 | u64::from(block[axis]));
         let mut hasher = FxHasher::default();
-        (Arc::as_ptr(&self.loaded), self.lane_address(), dynamic_shared, native ^ python).hash(&mut hasher);
+        (self.kernel.as_ptr(), self.lane_address(), dynamic_shared).hash(&mut hasher);
         let words = self.words.iter().map(|&(index, word)| word ^ u64::from(index) << 48);
         sizes.into_iter().chain(words).for_each(|word| hasher.write_u64(word));
         hasher.finish()
     }
 
     pub fn launch(&self) -> Launch<'_> {
-        Launch {
-            kernel: &self.loaded.name,
-            number: self.number,
-            shape: self.shape,
-            stack: &self.stack,
-            node: self.node,
-        }
+        Launch { kernel: self.kernel, number: self.number, shape: self.shape, stack: &self.stack, node: self.node }
     }
 }
 

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::context::Context;
 use super::ffi::Handle;
 use super::modules::{Named, Source};
+use super::roster::Listing;
 use super::session::Session;
 use super::variants::Variants;
 use super::{driver, reporter};
@@ -30,7 +31,7 @@ pub struct Loaded {
     architectures: (u32, u32),
     analysed: OnceLock<Result<Arc<Kernel>, WhyWatched>>,
     pub variants: Mutex<Variants>,
-    pub launches: Arc<reporter::TierCounts>,
+    pub listing: Listing,
     /// One bit for each tier that has been announced.
     announced: AtomicU8,
 }
@@ -53,7 +54,7 @@ impl Loaded {
         let (name, source) = named.map(|named| (named.name, named.source)).unzip();
         let name = name.or_else(|| driver::function_name(function).ok()).unwrap_or_else(|| "an unnamed kernel".into());
         Some(Self {
-            launches: session.reporter.tier_counts(&name),
+            listing: session.reporter.roster.list(&name),
             name,
             architectures: (driver::function_attribute(function, PTX_VERSION_ATTRIBUTE).ok()?, context.architecture),
             function,

@@ -12,7 +12,7 @@ use super::device::Lane;
 use super::ffi::Handle;
 use super::kernels::Loaded;
 use super::markers::Run;
-use super::reporter::TierCounts;
+use super::roster::Listing;
 use super::session::Session;
 use super::variants::Variant;
 use super::words::Search;
@@ -28,7 +28,7 @@ const MAX_DENSE_LAUNCHES: usize = 1 << 15;
 pub struct Memo {
     revision: u64,
     pub loaded: Arc<Loaded>,
-    pub launches: Arc<TierCounts>,
+    pub listing: Listing,
     /// `None` if it can only be watched.
     pub kernel: Option<Arc<Kernel>>,
     /// The latest that was within the limits.
@@ -68,7 +68,7 @@ pub struct Scratch {
     latest_lane: Option<((u64, Handle), &'static Lane)>,
     pub run: Run,
     pub seen_pointers: SeenPointers,
-    /// By the likeness of a dense kernel's launch, the [`Session::zones_epoch`] in which it was last made.
+    /// By the [`work`](super::history::Record::work) of a dense kernel's launch, the [`Session::zones_epoch`] in which it was last made.
     dense_launches: FxHashMap<u64, (u64, u64)>,
 }
 
@@ -91,7 +91,7 @@ impl Memo {
         let (revision, kernel) = (session.revision.load(Relaxed), loaded.kernel(session));
         Some(Self {
             revision,
-            launches: Arc::clone(&loaded.launches),
+            listing: loaded.listing,
             kernel: kernel.ok().cloned(),
             valid_shape: None,
             limits: loaded.limits().ok()?,
@@ -149,15 +149,15 @@ impl ThreadState {
 
 impl Scratch {
     /// Returns the epoch of the last launch like this one.
-    pub fn note_dense_launch(&mut self, likeness: u64, epoch: (u64, u64)) -> Option<(u64, u64)> {
-        if let Some(last) = self.dense_launches.get_mut(&likeness) {
+    pub fn note_dense_launch(&mut self, work: u64, epoch: (u64, u64)) -> Option<(u64, u64)> {
+        if let Some(last) = self.dense_launches.get_mut(&work) {
             return Some(std::mem::replace(last, epoch));
         }
         std::hint::cold_path();
         if self.dense_launches.len() >= MAX_DENSE_LAUNCHES {
             self.dense_launches.clear();
         }
-        self.dense_launches.insert(likeness, epoch)
+        self.dense_launches.insert(work, epoch)
     }
 
     #[inline]

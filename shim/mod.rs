@@ -29,6 +29,7 @@ mod pools;
 mod python;
 mod regions;
 mod reporter;
+mod roster;
 mod session;
 mod stacks;
 mod symbols;

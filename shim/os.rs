@@ -34,12 +34,13 @@ pub fn ticks() -> u64 {
     unsafe { std::arch::x86_64::_rdtsc() }
 }
 
-/// Starts bringing the value into the processor's cache.
-pub fn prefetch<T>(value: &T) {
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-    for offset in (0..size_of::<T>()).step_by(64) {
-        // SAFETY: every x86-64 processor has the instruction, and it changes nothing.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast::<i8>().wrapping_add(offset)) };
+/// Starts bringing the value into this core's cache, ready to be written. Any address will do.
+pub fn prefetch<T>(value: *const T) {
+    for offset in (0..size_of::<T>()).step_by(64).chain([size_of::<T>() - 1]) {
+        // SAFETY: it changes nothing, and the x86-64 processors that lack the instruction skip it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) value.addr() + offset, options(nomem, nostack, preserves_flags));
+        }
     }
 }
 

@@ -1,11 +1,9 @@
 //! Prints findings, appends them to the log, and keeps the counts and the flight recorder.
 
-use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
 use std::hash::{BuildHasher, Hash};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,20 +11,18 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::os;
+use super::roster::{Listing, Roster};
 use crate::filter::Suppression;
 use crate::finding::{Finding, Severity};
-use crate::report::{Launches, Summary, Unchecked, log, text};
+use crate::report::{Summary, Unchecked, log, text};
 use crate::settings::Settings;
 use crate::source::demangle;
-use crate::tally::{self, COUNTERS, Counter, TIERS};
+use crate::tally::{self, COUNTERS, Counter};
 use crate::{file_names, recorder};
 
-/// Beyond this many distinct findings, gaps or kernels they are only counted, which bounds memory and the log.
+/// Beyond this many distinct findings or gaps they are only counted, which bounds memory and the log.
 const MAX_LISTED: usize = 1000;
 const CALLS_LISTED: usize = 16;
-
-/// One kernel's launches in each of [`TIERS`].
-pub type TierCounts = [AtomicU64; TIERS.len()];
 
 pub struct Reporter {
     /// The counters, and then the flight recorder.
@@ -46,7 +42,7 @@ pub struct Reporter {
     /// The text of the errors since the last checkpoint.
     recent_errors: Mutex<String>,
     gaps: Mutex<Vec<Unchecked>>,
-    kernels: Mutex<BTreeMap<String, Arc<TierCounts>>>,
+    pub roster: Roster,
 }
 
 /// A file that is appended to, until that first fails.
@@ -105,7 +101,7 @@ impl Reporter {
             reporting: RwLock::default(),
             recent_errors: Mutex::default(),
             gaps: Mutex::default(),
-            kernels: Mutex::default(),
+            roster: Roster::default(),
         }
     }
 
@@ -117,15 +113,9 @@ impl Reporter {
         self.words[counter as usize].fetch_add(more, Relaxed);
     }
 
-    pub fn count_launches(&self, kernel: &TierCounts, tier: Counter, more: u64) {
+    pub fn count_launches(&self, kernel: &Listing, tier: Counter, more: u64) {
         self.count(tier, more);
-        kernel[tier as usize - TIERS[0] as usize].fetch_add(more, Relaxed);
-    }
-
-    pub fn tier_counts(&self, kernel: &str) -> Arc<TierCounts> {
-        let mut kernels = self.kernels.lock();
-        let name = if kernels.len() < MAX_LISTED || kernels.contains_key(kernel) { kernel } else { "other kernels" };
-        Arc::clone(kernels.entry(name.into()).or_default())
+        kernel.count(tier, more);
     }
 
     pub fn read(&self, counter: Counter) -> u64 {
@@ -193,10 +183,7 @@ impl Reporter {
         let mut summary =
             Summary { counts: tally::counts(|counter| self.read(counter)), bad_accesses, ..Summary::default() };
         summary.unchecked = std::mem::take(&mut *self.gaps.lock());
-        for (name, counts) in self.kernels.lock().iter() {
-            let [proved, checked, watched] = counts.each_ref().map(|count| count.load(Relaxed));
-            *summary.kernels.entry(demangle(name)).or_default() += Launches { proved, checked, watched };
-        }
+        summary.kernels = self.roster.launches();
         self.log.append(&log::summary_line(&summary));
         let (gaps, counts) = (text::gaps(&summary.unchecked), format!("cuguard: {}\n", summary.counts));
         if !self.report_file.append(&(gaps.clone() + &counts)) {

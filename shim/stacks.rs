@@ -2,8 +2,8 @@
 
 use std::hash::BuildHasher;
 use std::sync::LazyLock;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -18,15 +18,17 @@ pub type Addresses = [u64; MAX_FRAMES];
 
 /// Of each language. Further ones are reported as an unknown place, which bounds memory.
 const MAX_KEPT: usize = 1 << 16;
-const RECENT: usize = 1024;
+const RECENT: usize = 4096;
 /// Without the `lib` that Linux puts first.
 const VENDOR_LIBRARIES: &[&str] =
     &["cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "cutensor", "npp", "nvjpeg", "nvinfer", "nccl"];
 
 struct Kept<T> {
     by_number: LazyLock<Mutex<FxHashMap<u64, T>>>,
-    /// Some of the numbers, which spares a repeated stack the lock.
+    /// Some of the numbers, which spares a repeated stack the lock. In place of the low bits, which its position gives,
+    /// each has the position that was wanted next, so that a loop can fetch that ahead.
     recent: [AtomicU64; RECENT],
+    latest: AtomicUsize,
 }
 
 static NATIVE: Kept<Addresses> = Kept::new();
@@ -34,13 +36,25 @@ static PYTHON: Kept<Vec<Frame>> = Kept::new();
 
 impl<T: Clone> Kept<T> {
     const fn new() -> Self {
-        Self { by_number: LazyLock::new(Mutex::default), recent: [const { AtomicU64::new(0) }; RECENT] }
+        let recent = [const { AtomicU64::new(0) }; RECENT];
+        Self { by_number: LazyLock::new(Mutex::default), recent, latest: AtomicUsize::new(0) }
     }
 
     #[inline]
     fn keep(&self, number: u64, make: impl FnOnce() -> T) -> u64 {
-        if number != 0 && self.recent[number as usize % RECENT].load(Relaxed) != number {
+        let (position, latest) = (number as usize % RECENT, self.latest.load(Relaxed) % RECENT);
+        if number == 0 {
+            return 0;
+        }
+        let known = self.recent[position].load(Relaxed);
+        if known ^ number >= RECENT as u64 {
             self.add(number, make);
+        }
+        if position != latest {
+            os::prefetch(&self.recent[known as usize % RECENT]);
+            let before = &self.recent[latest];
+            before.store(before.load(Relaxed) & !(RECENT as u64 - 1) | position as u64, Relaxed);
+            self.latest.store(position, Relaxed);
         }
         number
     }

@@ -189,7 +189,7 @@ impl Variant {
             used_pointers,
             looks_up: rewritten.looks_up,
         });
-        session.buffers.change_blocks(|memory| memory.blocks.keeps_replaced = true);
+        session.buffers.write().blocks.keeps_replaced = true;
         let constants = Constants {
             log: device.log_address,
             state: device.state_address,

@@ -9,8 +9,9 @@ use super::ffi::{Handle, RawArguments};
 use super::history::Words;
 use super::regions::Regions;
 
-/// How much of the arguments is searched. A kernel's strides may come before its pointers.
-const MAX_WORDS_READ: u64 = 96;
+/// How much of the arguments is searched. Few kernels have more, and PyTorch's reductions have a kilobyte of strides
+/// before their pointers.
+const MAX_WORDS_READ: u64 = 512;
 
 pub struct Search {
     /// Each parameter's start, and last their end.

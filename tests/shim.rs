@@ -118,6 +118,11 @@ fn an_overrun_with_no_ptx_shows_in_the_red_zone() {
 }
 
 #[test]
+fn a_pointer_at_the_end_of_a_large_argument_gets_its_red_zone() {
+    run("./linked large-argument").assert_says("write of 12 bytes in all, 0 bytes past the end of a 4000-byte buffer");
+}
+
+#[test]
 fn a_graph_is_decided_again_after_each_update_and_free() {
     let run = run("./linked graph");
     let [proved, checked] = ["launch fill original", "launch fill rewritten"];

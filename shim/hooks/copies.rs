@@ -110,6 +110,10 @@ impl Span {
 /// Reports the first span that is not allowed, and says whether there was one.
 pub fn report_misuse(session: &Session, spans: &[Span], event: impl FnOnce() -> Event) -> bool {
     let reach = |span: &Span| if span.length == 0 { 0 } else { span.offset.saturating_add(span.length) };
+    // PyTorch mostly fills what it has just allocated.
+    if spans.iter().all(|span| session.buffers.is_in_new_block(span.base..span.base.saturating_add(reach(span)))) {
+        return false;
+    }
     let memory = session.buffers.read();
     let Some((span, misuse)) =
         spans.iter().find_map(|span| Some((span, memory.check_range(span.base, reach(span)).err()?)))

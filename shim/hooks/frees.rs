@@ -34,6 +34,8 @@ pub fn at_once(session: &Session, call: &Call, address: u64, real: Real) -> Stat
     let status = real();
     if is_tracked && !status.is_ok() {
         session.buffers.change(|memory| memory.revive(address));
+    } else if is_tracked && !session.buffers.read().blocks.is_empty() {
+        session.buffers.change(|memory| memory.confirm_free(address));
     }
     if status == Status::INVALID_VALUE && address != 0 {
         let misuse = session.buffers.read().explain_refusal(address);
@@ -95,7 +97,10 @@ pub fn drain_quarantine(session: &Session) -> bool {
 pub fn unregister(session: &Session, call: &Call, address: u64, status: Status) -> Status {
     if status.is_ok() {
         let event = call.event();
-        session.buffers.change(|memory| memory.release(address, event));
+        session.buffers.change(|memory| {
+            memory.release(address, event);
+            memory.confirm_free(address);
+        });
     }
     status
 }

@@ -174,7 +174,7 @@ impl KernelWork {
     }
 
     pub fn record(&self, event: &Event, position: usize) -> Record {
-        let record = Record::new(0, &self.loaded, self.dimensions.into(), event.stack, Default::default());
+        let record = Record::new(0, self.loaded.listing.name, self.dimensions.into(), event.stack, Default::default());
         Record { node: Some(position), ..record }
     }
 

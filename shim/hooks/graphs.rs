@@ -19,7 +19,7 @@ use crate::shim::dispatch::Call;
 use crate::shim::driver;
 use crate::shim::ffi::{Handle, KernelNode, Ptr, Status};
 use crate::shim::history::Record;
-use crate::shim::reporter::TierCounts;
+use crate::shim::roster::Listing;
 use crate::shim::session::Session;
 use crate::shim::stacks;
 use crate::stack::Event;
@@ -30,7 +30,7 @@ const DEVICE_LAUNCH_FLAG: u64 = 4;
 
 /// The nodes of one kernel that are in one tier.
 struct Share {
-    counts: Arc<TierCounts>,
+    listing: Listing,
     tier: Counter,
     nodes: u64,
 }
@@ -49,7 +49,7 @@ struct Executable {
     blocks: Option<Vec<(u64, Option<Range<u64>>)>>,
     /// How many kernel nodes are enabled.
     kernels: usize,
-    /// Those nodes by the address of their kernel's counts and by tier, so that a launch need not visit each.
+    /// Those nodes by the address of their kernel's name and by tier, so that a launch need not visit each.
     tiers: FxHashMap<(usize, u8), Share>,
     /// The first kernel that could kill the context, to stand for the graph.
     suspect: Option<Record>,
@@ -241,9 +241,9 @@ impl Executable {
                     self.kernels += 1;
                     let position = self.kernels;
                     kernel.decide(&occasion, node.handle, position);
-                    let (counts, tier) = (&kernel.loaded.launches, kernel.tier);
-                    let share = self.tiers.entry((Arc::as_ptr(counts).addr(), tier as u8));
-                    share.or_insert_with(|| Share { counts: Arc::clone(counts), tier, nodes: 0 }).nodes += 1;
+                    let (listing, tier) = (kernel.loaded.listing, kernel.tier);
+                    let share = self.tiers.entry((listing.name.as_ptr().addr(), tier as u8));
+                    share.or_insert(Share { listing, tier, nodes: 0 }).nodes += 1;
                     if kernel.may_fault || kernel.tier == Counter::Watched || session.times_launches(kernel.context) {
                         self.suspect.get_or_insert_with(|| kernel.record(&event, position));
                     }
@@ -276,8 +276,8 @@ pub fn launch(
     executable.first_number.store(first, Relaxed);
     let status = real();
     if status.is_ok() {
-        for Share { counts, tier, nodes } in executable.tiers.values() {
-            session.reporter.count_launches(counts, *tier, *nodes);
+        for Share { listing, tier, nodes } in executable.tiers.values() {
+            session.reporter.count_launches(listing, *tier, *nodes);
         }
         if let Some(suspect) = &executable.suspect
             && let Some(device) = session.context().and_then(|context| context.device(session).ok())

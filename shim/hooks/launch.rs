@@ -18,7 +18,7 @@ use crate::shim::kernels::Loaded;
 use crate::shim::memos::{Memo, Scratch, with_thread_state};
 use crate::shim::session::Session;
 use crate::shim::variants::refused;
-use crate::shim::{driver, os, stacks};
+use crate::shim::{driver, stacks};
 use crate::tally::Counter;
 
 #[derive(Clone, Copy)]
@@ -68,7 +68,6 @@ pub fn run(session: &'static Session, call: &Call, request: &Request, submit: Su
     let Some(context) = session.context() else { return original() };
     with_thread_state(|state| {
         let Some((memo, scratch)) = state.memo(session, context, request.function) else { return original() };
-        os::prefetch(&*memo.launches);
         // Nothing is done for a watched launch that would be wrong if the driver then refused it.
         let is_valid =
             memo.kernel.is_none() || memo.valid_shape == Some(request.shape) || is_valid(context, memo, request.shape);
@@ -129,11 +128,6 @@ impl Memo {
         (plan, tier)
     }
 
-    #[inline]
-    pub(super) fn record(&mut self, number: u64, shape: Shape, words: Words) -> Record {
-        Record::new(number, &self.loaded, shape, self.stack.capture(), words)
-    }
-
     /// The values of the kernel's pointers in the launch that was last planned.
     pub fn pointer_words(&self, kernel: &Kernel) -> Words {
         let pointers = kernel.summary.pointers.iter().enumerate();
@@ -155,7 +149,7 @@ impl Dispatch<'_> {
                 outcome.unwrap_or_else(|why| self.only_watched(memo, scratch, why))
             }
         };
-        self.session.reporter.count_launches(&memo.launches, tier, status.is_ok().into());
+        self.session.reporter.count_launches(&memo.listing, tier, status.is_ok().into());
         status
     }
 
@@ -205,7 +199,8 @@ impl Dispatch<'_> {
         }
         session.owed_markers.pay();
         let lane = scratch.lane(session, context, request.stream).map_err(refused)?;
-        let record = Record { lane: is_marked.then_some(lane), ..memo.record(self.number, request.shape, words) };
+        let record = Record::new(self.number, memo.listing.name, request.shape, memo.stack.capture(), words);
+        let record = Record { lane: is_marked.then_some(lane), ..record };
         session.pool_uses.note(&borrowed, &record, kernel);
         session.history.push(record);
         let status = if tier == Counter::Proved {

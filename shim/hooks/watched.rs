@@ -7,6 +7,7 @@ use crate::shim::ffi::Status;
 use crate::shim::history::Record;
 use crate::shim::memos::{Memo, Scratch};
 use crate::shim::words::Search;
+use crate::stack::Stack;
 
 impl Dispatch<'_> {
     /// `why` is given if it only holds for this launch.
@@ -17,11 +18,11 @@ impl Dispatch<'_> {
         let lane = if is_filtered { None } else { scratch.lane(session, context, request.stream).ok() };
         let search = memo.search.get_or_insert_with(|| Search::new(memo.loaded.function));
         let words = search.words(request.arguments, &session.buffers.regions);
-        let mut record = memo.record(number, request.shape, words);
+        let mut record = Record::new(number, memo.listing.name, request.shape, Stack::default(), words);
         (record.lane, record.is_watched) = (lane, true);
         let status = match lane {
             Some(lane) => self.in_lane(memo, scratch, lane, record),
-            None => self.unmarked(record),
+            None => self.unmarked(Record { stack: memo.stack.capture(), ..record }),
         };
         if (why.is_some() || memo.watched_launches == 0) && status.is_ok() {
             why.or(memo.loaded.kernel(session).err()).inspect(|why| memo.loaded.announce_watched(session, why));
@@ -39,14 +40,16 @@ impl Dispatch<'_> {
         status
     }
 
-    fn in_lane(&self, memo: &Memo, scratch: &mut Scratch, lane: &'static Lane, mut record: Record) -> Status {
+    fn in_lane(&self, memo: &mut Memo, scratch: &mut Scratch, lane: &'static Lane, mut record: Record) -> Status {
         let Self { session, context, request, number, .. } = *self;
-        let (likeness, now) = (record.likeness(), session.zones_epoch());
+        let (work, now) = (record.work(), session.zones_epoch());
         // With no pointer among the words, a launch that looks the same might have other buffers.
         let is_comparable = memo.is_dense && record.words.iter().any(|&(_, word)| word != 0);
-        let last = if is_comparable { scratch.note_dense_launch(likeness, now) } else { None };
+        let last = if is_comparable { scratch.note_dense_launch(work, now) } else { None };
+        // The processor walks the stack while it waits for that lookup.
+        record.stack = memo.stack.capture();
         let is_harmless = last.is_some_and(|(_, buffers)| buffers == now.1);
-        let can_share = scratch.run.extend(&session.owed_markers, lane, (!is_harmless).then_some(likeness));
+        let can_share = scratch.run.extend(&session.owed_markers, lane, (!is_harmless).then(|| record.likeness()));
         if last != Some(now) {
             session.expose_zones(context, lane, &record, &mut scratch.seen_pointers);
         }

@@ -1,6 +1,6 @@
 //! Blocks that the program's own allocator carves out of buffers, such as PyTorch's tensors.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -30,8 +30,9 @@ pub struct Block {
 pub struct Blocks {
     /// No two overlap. A freed one stays until its place is used again.
     by_start: FxHashMap<u64, Block>,
-    /// In order, which few calls need: pools mostly hand out the same blocks again, and kernels get their starts.
-    starts: BTreeSet<u64>,
+    /// In order, which few calls need: pools mostly hand out the same blocks again, and kernels get their starts. Each
+    /// has the end of its buffer.
+    starts: BTreeMap<u64, u64>,
     /// Oldest first. A launch's bad access is reported once the device gets to it, and by then the pool may have handed
     /// the same place out again.
     replaced: VecDeque<Block>,
@@ -57,9 +58,9 @@ impl Block {
         Entry { buffer: Arc::new(buffer), freed, is_released: false }
     }
 
-    /// Whether a launch may have used the older block.
-    fn hides(&self, older: &Self) -> bool {
-        older.launches < self.launches
+    /// Whether a checked launch may have used the older block.
+    fn hides(&self, older: &Self, has_checked: bool) -> bool {
+        has_checked && older.launches < self.launches
     }
 }
 
@@ -69,7 +70,7 @@ impl Memory {
     pub fn add_block(&mut self, block: Block, is_captured: bool) {
         match self.blocks.by_start.get_mut(&block.start) {
             Some(old) if block.limit <= old.limit && !is_captured => {
-                if self.blocks.keeps_replaced && block.hides(old) {
+                if block.hides(old, self.blocks.keeps_replaced) {
                     remember(&mut self.blocks.replaced, *old);
                 }
                 *old = block;
@@ -80,12 +81,12 @@ impl Memory {
 
     #[inline(never)]
     fn fit_block(&mut self, block: Block, is_captured: bool) {
-        if self.find(block.start).is_none_or(|whole| whole.live().end < block.limit) {
-            return;
-        }
-        let blocks = &mut self.blocks;
-        blocks.remove_within(block.start..block.limit, |old| is_captured || block.hides(old));
-        blocks.starts.insert(block.start);
+        let (is_enough, before) = (|end: &u64| block.limit <= *end, self.blocks.at_or_before(block.start));
+        let ask_buffers = || self.find(block.start).map(|whole| whole.live().end).filter(is_enough);
+        let Some(end) = before.map(|(_, end)| end).filter(is_enough).or_else(ask_buffers) else { return };
+        let (has_checked, blocks) = (self.blocks.keeps_replaced, &mut self.blocks);
+        blocks.remove_within(block.start..block.limit, before, |old| is_captured || block.hides(old, has_checked));
+        blocks.starts.insert(block.start, end);
         blocks.by_start.insert(block.start, block);
         if is_captured {
             blocks.graph_pages.extend(block.start >> PAGE_BITS..=(block.limit - 1) >> PAGE_BITS);
@@ -112,7 +113,12 @@ impl Blocks {
 
     #[inline(never)]
     fn around(&self, address: u64) -> Option<&Block> {
-        self.by_start.get(self.starts.range(..address).next_back()?).filter(|block| address < block.limit)
+        self.by_start.get(&self.at_or_before(address)?.0).filter(|block| address < block.limit)
+    }
+
+    /// The nearest block's start, and the end of its buffer.
+    fn at_or_before(&self, address: u64) -> Option<(u64, u64)> {
+        self.starts.range(..=address).next_back().map(|(&start, &end)| (start, end))
     }
 
     /// Whether replays of a graph use the address, whatever its allocator says about it.
@@ -125,10 +131,11 @@ impl Blocks {
         if self.is_in_graph(address) { None } else { self.any_at(address) }
     }
 
-    fn remove_within(&mut self, range: Range<u64>, is_remembered: impl Fn(&Block) -> bool) {
-        let first = self.any_at(range.start).map_or(range.start, |block| block.start);
-        let removed = self.starts.extract_if(first..range.end, |_| true);
-        let removed = removed.filter_map(|start| self.by_start.remove(&start));
+    fn remove_within(&mut self, range: Range<u64>, before: Option<(u64, u64)>, is_remembered: impl Fn(&Block) -> bool) {
+        let before = before.and_then(|(start, _)| self.by_start.get(&start));
+        let first = before.filter(|block| range.start < block.limit).map_or(range.start, |block| block.start);
+        let removed = self.starts.extract_if(first..range.end, |_, _| true);
+        let removed = removed.filter_map(|(start, _)| self.by_start.remove(&start));
         removed.filter(is_remembered).for_each(|old| remember(&mut self.replaced, old));
     }
 
@@ -148,7 +155,7 @@ impl Blocks {
     /// The pool no longer has the range.
     pub(super) fn clear(&mut self, range: Range<u64>) {
         if !self.is_empty() {
-            self.remove_within(range.clone(), |_| true);
+            self.remove_within(range.clone(), self.at_or_before(range.start), |_| true);
             self.graph_pages.retain(|page| !range.contains(&(page << PAGE_BITS)));
             self.captured.retain(|(_, pointer), _| !range.contains(pointer));
         }
@@ -169,19 +176,19 @@ impl Blocks {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
-    const EVENT: Event = Event { call: "", stack: crate::stack::Stack { native: 0, python: 0 } };
+    pub const EVENT: Event = Event { call: "", stack: crate::stack::Stack { native: 0, python: 0 } };
 
-    fn pool() -> Memory {
+    pub fn pool() -> Memory {
         let mut memory = Memory::default();
         let kind = Kind::Device;
         memory.insert(Buffer { start: 100, size: 100, red_zone: 0, kind, context: 0, stream: 0, allocated: EVENT });
         memory
     }
 
-    fn block(start: u64, size: u64, launches: u64) -> Block {
+    pub fn block(start: u64, size: u64, launches: u64) -> Block {
         Block { start, size, limit: start + size, allocated: EVENT, freed: None, launches }
     }
 
@@ -214,6 +221,18 @@ mod tests {
         }
         let size_at = |launch| memory.blocks.as_of(110, launch).map(|entry| entry.buffer.size);
         assert_eq!([1, 2, 4].map(size_at), [Some(30), Some(10), Some(5)]);
+    }
+
+    #[test]
+    fn blocks_outlast_a_free_that_the_driver_refuses() {
+        let mut memory = pool();
+        memory.add_block(block(110, 10, 0), false);
+        memory.release(100, EVENT);
+        memory.revive(100);
+        assert_eq!(memory.bounds(110).unwrap().range, 110..120);
+        memory.release(100, EVENT);
+        memory.confirm_free(100);
+        assert!(memory.bounds(110).is_none());
     }
 
     #[test]

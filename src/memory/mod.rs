@@ -2,6 +2,7 @@
 
 mod blocks;
 mod padding;
+mod pending;
 mod rules;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 pub use blocks::Block;
 pub use padding::{PAGE, RED_ZONE, footprint};
+pub use pending::Declaration;
 pub use rules::{Misuse, NULL_REACH};
 
 use crate::instrument::abi::{Bounds, Leeway, TableEntry};
@@ -80,6 +82,7 @@ pub struct Memory {
     quarantined_bytes: u64,
     padding: padding::Budget,
     pub blocks: blocks::Blocks,
+    pub pending: pending::Pending,
     /// The latest allocation that failed, with its size.
     pub failed_allocation: Option<(Event, u64)>,
 }
@@ -204,8 +207,12 @@ impl Memory {
         let entry = self.entries.get_mut(&start).filter(|entry| entry.freed.is_none())?;
         entry.freed = Some(event);
         self.padding.remove(&entry.buffer);
-        self.blocks.clear(entry.buffer.range());
         Some(Arc::clone(&entry.buffer))
+    }
+
+    /// Records a free that goes to the driver. Call it first: the address may be reused at once.
+    pub fn release(&mut self, start: u64, event: Event) {
+        self.mark_freed(start, event).into_iter().for_each(|buffer| self.remember(buffer));
     }
 
     /// Undoes [`Self::release`] after the driver refused the free.
@@ -216,9 +223,11 @@ impl Memory {
         }
     }
 
-    /// Records a free that goes to the driver. Call it first: the address may be reused at once.
-    pub fn release(&mut self, start: u64, event: Event) {
-        self.mark_freed(start, event).into_iter().for_each(|buffer| self.remember(buffer));
+    /// Ends a buffer's blocks, once its free is certain.
+    pub fn confirm_free(&mut self, start: u64) {
+        if let Some(entry) = self.entries.get(&start).filter(|entry| entry.freed.is_some()) {
+            self.blocks.clear(entry.buffer.range());
+        }
     }
 
     fn remember(&mut self, buffer: Arc<Buffer>) {
@@ -240,7 +249,9 @@ impl Memory {
     /// Keeps a freed buffer's addresses out of use. Returns what the driver must now get back to stay within `budget`.
     pub fn quarantine(&mut self, start: u64, event: Event, budget: u64) -> smallvec::SmallVec<[Arc<Buffer>; 1]> {
         let mut evicted = smallvec::SmallVec::new();
-        match self.mark_freed(start, event) {
+        let freed = self.mark_freed(start, event);
+        self.confirm_free(start);
+        match freed {
             Some(buffer) if buffer.size > budget => {
                 evicted.push(Arc::clone(&buffer));
                 self.remember(buffer);
