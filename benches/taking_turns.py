@@ -1,20 +1,23 @@
 """Time training steps in processes that take turns.
 
-A step that is bound by the host differs from one process to the next, and drifts with the machine's load.
+A step that is bound by the host differs from one process to the next, and with the load on its cores. So turns are
+short, and each is compared with the native one before it, on the same two cores.
 """
 
 import itertools
+import operator
 import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SCRIPT = [sys.executable, str(Path(__file__).resolve().with_name("training.py"))]
 MODES = ["eager", "default", "reduce-overhead"]
 # For each model: the steps before its loss is compared, the steps in a turn, and the turns.
-MODELS = {"small": (4, 40, 8), "large": (1, 5, 4)}
+MODELS = {"small": (4, 15, 20), "large": (1, 5, 4)}
 WARM_UP = 5
 
 # For each benchmark, its microseconds and the checksum of its result, such as a loss.
@@ -30,9 +33,9 @@ class Trainer:
         self.tool, self.runs = tool, list(itertools.product(models, MODES))
         self.losses: dict[tuple[str, str], str] = {}
 
-    def train(self, model: str, mode: str, steps: int) -> tuple[float, str]:
+    def train(self, model: str, mode: str, steps: int, cores: Sequence[int] = ()) -> tuple[float, str]:
         assert self.process.stdin and self.process.stdout
-        print(model, mode, steps, file=self.process.stdin, flush=True)
+        print(model, mode, steps, *cores, file=self.process.stdin, flush=True)
         microseconds, loss = self.process.stdout.readline().split() or sys.exit(f"training failed under {self.tool}")
         return float(microseconds), loss
 
@@ -41,14 +44,15 @@ class Trainer:
             self.losses[model, mode] = self.train(model, mode, MODELS[model][0])[1]
             self.train(model, mode, WARM_UP)
 
-    def take_turn(self, model: str, mode: str) -> float:
+    def take_turn(self, model: str, mode: str, cores: Sequence[int]) -> float:
         # The others have had the caches since its last turn.
-        self.train(model, mode, 1)
+        self.train(model, mode, 2, cores)
         return self.train(model, mode, MODELS[model][1])[0]
 
 
 def time_steps(tools: dict[str, list[str]], copies: int) -> dict[str, Results]:
-    """The median of all turns. Only one copy of each tool trains the large model, which is steady."""
+    """The first tool's median time, multiplied by each one's median ratio to it."""
+    # One copy of each tool is enough for the large model, which is steady.
     models = [list(MODELS), *[["small"]] * (copies - 1)]
     trainers = [Trainer(name, command, own) for own in models for name, command in tools.items()]
     # Tuning decides how sums are rounded, so the first does that for all.
@@ -56,14 +60,22 @@ def time_steps(tools: dict[str, list[str]], copies: int) -> dict[str, Results]:
     with ThreadPoolExecutor(len(trainers)) as pool:
         list(pool.map(Trainer.warm_up, trainers[1:]))
     results: dict[str, Results] = {name: {} for name in tools}
+    pairs_of_cores = itertools.pairwise(itertools.cycle(os.sched_getaffinity(0)))
     for model, mode in trainers[0].runs:
         able = [trainer for trainer in trainers if (model, mode) in trainer.runs]
-        turns = [(trainer.tool, trainer.take_turn(model, mode)) for trainer in able * MODELS[model][2]]
+        times: dict[str, list[float]] = {name: [] for name in tools}
+        for cores in itertools.islice(pairs_of_cores, MODELS[model][2]):
+            for trainer in able:
+                times[trainer.tool].append(trainer.take_turn(model, mode, cores))
+        base = times[trainers[0].tool]
         for name in tools:
-            median = statistics.median(time for tool, time in turns if tool == name)
+            ratios = list(map(operator.truediv, times[name], base))
+            low, ratio, high = statistics.quantiles(ratios)
+            median = statistics.median(base) * ratio
             losses = " ".join(sorted({trainer.losses[model, mode] for trainer in able if trainer.tool == name}))
             results[name][f"{model}-{mode}"] = (median, losses)
-            print(f"{model}-{mode} {name}: {median:.0f} µs, loss {losses}", file=sys.stderr)
+            spread = f"{ratio:.3f}x (quartiles {low:.3f} and {high:.3f})"
+            print(f"{model}-{mode} {name}: {median:.0f} µs, {spread}, loss {losses}", file=sys.stderr)
     with ThreadPoolExecutor(len(trainers)) as pool:
         list(pool.map(lambda trainer: trainer.process.communicate(), trainers))
     if failed := {trainer.tool for trainer in trainers if trainer.process.returncode}:

@@ -1,8 +1,10 @@
 #!/usr/bin/env python3
-"""Train a transformer. For each order, `MODEL MODE STEPS`, print the microseconds of one step and the loss."""
+"""Train a transformer. For each order, `MODEL MODE STEPS [CORE...]`, print one step's microseconds and the loss."""
 
 import argparse
+import contextlib
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -50,7 +52,10 @@ def main() -> None:
         free, total = torch.cuda.mem_get_info()
         print(f"MiB-{mode}", (total - free) >> 20, "-")
         return
-    for model, mode, steps in map(str.split, args.orders or sys.stdin):
+    for model, mode, steps, *cores in map(str.split, args.orders or sys.stdin):
+        for thread in os.listdir("/proc/self/task") if cores else ():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), map(int, cores))
         loss, seconds = trainer(model, mode)(int(steps))
         print(1e6 * seconds, f"{loss:.5f}", flush=True)
 
