@@ -17,7 +17,7 @@ from pathlib import Path
 SCRIPT = [sys.executable, str(Path(__file__).resolve().with_name("training.py"))]
 MODES = ["eager", "default", "reduce-overhead"]
 # For each model: the steps before its loss is compared, the steps in a turn, and the turns.
-MODELS = {"small": (4, 15, 20), "large": (1, 5, 4)}
+MODELS = {"small": (4, 25, 14), "large": (1, 5, 4)}
 WARM_UP = 5
 
 # For each benchmark, its microseconds and the checksum of its result, such as a loss.

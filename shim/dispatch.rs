@@ -18,7 +18,7 @@ pub enum Role {
     /// The runtime asks these around every call, and they would push all else out of the flight recorder.
     Question,
     Launch,
-    /// It changes a kernel, and queues no work.
+    /// It changes a kernel or the current context, and queues no work.
     Setting,
     /// It queues a fill or a copy within device memory, which the driver has checked and so cannot fault.
     Fill,
@@ -150,7 +150,7 @@ impl Role {
             Self::Question
         } else if symbol.starts_with("cuLaunch") && !symbol.starts_with("cuLaunchHostFunc") {
             Self::Launch
-        } else if symbol.starts_with("cuFuncSet") || symbol.starts_with("cuKernelSet") {
+        } else if ["cuFuncSet", "cuKernelSet", "cuCtxSetCurrent"].iter().any(|start| symbol.starts_with(start)) {
             Self::Setting
         } else if ["cuMemsetD", "cuMemcpyDtoD"].iter().any(|start| symbol.starts_with(start))
             && symbol.contains("Async")

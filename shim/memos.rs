@@ -16,7 +16,7 @@ use super::roster::Listing;
 use super::session::Session;
 use super::variants::Variant;
 use super::words::Search;
-use super::zones::SeenPointers;
+use super::zones::{Exposure, SeenPointers};
 use super::{driver, stacks};
 use crate::kernel::{Kernel, WhyWatched};
 use crate::launch::{KernelLimits, Planner, Shape, is_dense};
@@ -68,8 +68,8 @@ pub struct Scratch {
     latest_lane: Option<((u64, Handle), &'static Lane)>,
     pub run: Run,
     pub seen_pointers: SeenPointers,
-    /// By the [`work`](super::history::Record::work) of a dense kernel's launch, the [`Session::zones_epoch`] in which it was last made.
-    dense_launches: FxHashMap<u64, (u64, u64)>,
+    /// By the [`work`](super::history::Record::work) of each launch of a dense kernel.
+    dense_launches: FxHashMap<u64, Exposure>,
 }
 
 thread_local! {
@@ -148,16 +148,15 @@ impl ThreadState {
 }
 
 impl Scratch {
-    /// Returns the epoch of the last launch like this one.
-    pub fn note_dense_launch(&mut self, work: u64, epoch: (u64, u64)) -> Option<(u64, u64)> {
-        if let Some(last) = self.dense_launches.get_mut(&work) {
-            return Some(std::mem::replace(last, epoch));
-        }
-        std::hint::cold_path();
+    pub fn dense_launch(&self, work: u64) -> Option<Exposure> {
+        self.dense_launches.get(&work).copied()
+    }
+
+    pub fn note_dense_launch(&mut self, work: u64, exposure: Exposure) {
         if self.dense_launches.len() >= MAX_DENSE_LAUNCHES {
             self.dense_launches.clear();
         }
-        self.dense_launches.insert(work, epoch)
+        self.dense_launches.insert(work, exposure);
     }
 
     #[inline]

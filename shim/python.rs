@@ -4,10 +4,10 @@
 //! thread's own frames stand still while it is in native code, so they are read directly, without touching any count.
 
 use std::ffi::{CStr, c_int};
-use std::hash::{Hash, Hasher};
+use std::hash::{BuildHasher, Hasher};
 use std::sync::LazyLock;
 
-use rustc_hash::FxHasher;
+use rustc_hash::{FxBuildHasher, FxHasher};
 
 use super::ffi::Ptr;
 use super::os;
@@ -46,6 +46,7 @@ fn layout(version: &str) -> Option<Layout> {
 struct Interpreter {
     layout: Layout,
     code_type: usize,
+    none: usize,
     is_running: extern "C" fn() -> c_int,
     this_thread: extern "C" fn() -> usize,
     line_at: extern "C" fn(usize, c_int) -> c_int,
@@ -63,6 +64,7 @@ static INTERPRETER: LazyLock<Option<Interpreter>> = LazyLock::new(|| {
     Some(Interpreter {
         layout: layout(&function::<extern "C" fn() -> Ptr<u8>>(c"Py_GetVersion")?().string())?,
         code_type: os::symbol_anywhere(c"PyCode_Type")?,
+        none: os::symbol_anywhere(c"_Py_NoneStruct")?,
         is_running: function(c"Py_IsInitialized")?,
         this_thread: function(c"PyGILState_GetThisThreadState")?,
         line_at: function(c"PyCode_Addr2Line")?,
@@ -84,9 +86,9 @@ impl Interpreter {
         let thread = if (self.is_running)() == 0 { 0 } else { (self.this_thread)() };
         let (mut frame, mut depth) = (innermost.iter().fold(thread, |outer, &at| field(outer, at)), 0);
         while frame != 0 && depth < MAX_DEPTH {
-            // The low bits may be a tag, and the interpreter's own frames hold some other object.
+            // The low bits may be a tag, and from 3.13 the interpreter's own frames hold `None`.
             let code = field(frame, code) & !7;
-            if field(code, 8) == self.code_type {
+            if code != self.none {
                 visit(code, field(frame, position));
             }
             (frame, depth) = (field(frame, previous), depth + 1);
@@ -94,6 +96,7 @@ impl Interpreter {
     }
 
     fn frame(&self, code: usize, position: usize) -> Option<Frame> {
+        (field(code, 8) == self.code_type).then_some(())?;
         let [file, symbol] = [0, 8].map(|after| self.text(code, self.layout.file + after));
         let byte =
             self.layout.instructions.map_or(position.wrapping_mul(2), |start| position.wrapping_sub(code + start));
@@ -114,15 +117,19 @@ pub fn is_present() -> bool {
 
 /// A number that differs between stacks; zero on a thread that runs no Python.
 pub fn fingerprint() -> u64 {
-    let mut hasher = FxHasher::default();
+    // One for each of a frame's words, so that none waits for another.
+    let mut hashers: [FxHasher; 3] = Default::default();
     if let Some(interpreter) = INTERPRETER.as_ref() {
         let Layout { file, instructions, .. } = interpreter.layout;
         // Before 3.11, half of the position's word is some other number.
         let mask = if instructions.is_some() { usize::MAX } else { u32::MAX as usize };
-        // Another function's code can take a freed one's place.
-        interpreter.each_frame(|code, position| (code, position & mask, field(code, file)).hash(&mut hasher));
+        interpreter.each_frame(|code, position| {
+            // Another function's code can take a freed one's place.
+            let words = [code, position & mask, field(code, file)];
+            hashers.iter_mut().zip(words).for_each(|(hasher, word)| hasher.write_usize(word));
+        });
     }
-    hasher.finish()
+    FxBuildHasher.hash_one(<(u64, u64, u64)>::from(hashers.each_ref().map(Hasher::finish)))
 }
 
 pub fn frames() -> Vec<Frame> {

@@ -51,12 +51,32 @@ pub struct Zones {
     scans: AtomicU64,
 }
 
+/// How long it lasts that the zones beside some pointers are exposed.
+#[derive(Clone, Copy)]
+pub struct Exposure {
+    /// The buffers' driver epoch.
+    buffers: u64,
+    /// The most scans that there may have been. With no zones, as among PyTorch's tensors, any number.
+    scans: u64,
+}
+
 /// The words that one thread has already exposed, which saves it the lock.
 #[derive(Default)]
 pub struct SeenPointers {
-    words: FxHashSet<u64>,
-    /// The [`Session::zones_epoch`] in which they were.
-    valid_for: (u64, u64),
+    /// By the context and the word, its [`Exposure::scans`].
+    words: FxHashMap<(u64, u64), u64>,
+    /// Their [`Exposure::buffers`].
+    buffers: u64,
+}
+
+impl Exposure {
+    pub fn has_same_buffers(&self, session: &Session) -> bool {
+        self.buffers == session.buffers.driver_epoch()
+    }
+
+    pub fn lasts(&self, session: &Session) -> bool {
+        self.has_same_buffers(session) && session.zones.scans.load(Relaxed) <= self.scans
+    }
 }
 
 /// The start and length of each zone that the device is to look at.
@@ -81,29 +101,34 @@ impl Zones {
 }
 
 impl Session {
-    /// While this stays the same, what has been exposed remains so: the scan count and the buffers' epoch.
-    pub fn zones_epoch(&self) -> (u64, u64) {
-        (self.zones.scans.load(Relaxed), self.buffers.driver_epoch())
-    }
-
     /// Before a watched launch: arms the zones on both sides of each buffer that its arguments point into.
     #[inline(never)]
-    pub fn expose_zones(&self, context: &'static Context, lane: &Lane, record: &Record, seen: &mut SeenPointers) {
-        let now = self.zones_epoch();
-        if std::mem::replace(&mut seen.valid_for, now) != now || seen.words.len() > MAX_SEEN {
+    pub fn expose_zones(
+        &self,
+        context: &'static Context,
+        lane: &Lane,
+        record: &Record,
+        seen: &mut SeenPointers,
+    ) -> Exposure {
+        let (scans, buffers) = (self.zones.scans.load(Relaxed), self.buffers.driver_epoch());
+        if std::mem::replace(&mut seen.buffers, buffers) != buffers || seen.words.len() > MAX_SEEN {
             seen.words.clear();
         }
-        for &(_, word) in &record.words {
-            if word != 0 && !seen.words.contains(&word) {
-                self.expose_beside(context, lane, word, record.number);
-                seen.words.insert(word);
+        let expose_once = |&(_, word): &(u16, u64)| match seen.words.get(&(context.id, word)) {
+            Some(&until) if scans <= until => until,
+            _ => {
+                let until = if self.expose_beside(context, lane, word, record.number) { scans } else { u64::MAX };
+                seen.words.insert((context.id, word), until);
+                until
             }
-        }
+        };
+        Exposure { buffers, scans: record.words.iter().map(expose_once).min().unwrap_or(u64::MAX) }
     }
 
+    /// Says whether there are any zones.
     #[cold]
-    fn expose_beside(&self, context: &'static Context, lane: &Lane, word: u64, launch: u64) {
-        self.zoned_beside(context, word).for_each(|buffer| self.expose(context, lane, buffer, launch));
+    fn expose_beside(&self, context: &'static Context, lane: &Lane, word: u64, launch: u64) -> bool {
+        self.zoned_beside(context, word).map(|buffer| self.expose(context, lane, buffer, launch)).count() > 0
     }
 
     /// The buffer that `word` points into and the one before, if they have red zones.

@@ -118,6 +118,13 @@ fn an_overrun_with_no_ptx_shows_in_the_red_zone() {
 }
 
 #[test]
+fn a_red_zone_that_was_read_and_found_whole_is_read_again_after_a_repeat() {
+    for kernel in ["overruns", "nvjet_overruns"] {
+        run(&format!("./linked late-{kernel}")).assert_says("write of 12 bytes in all, 0 bytes past the end");
+    }
+}
+
+#[test]
 fn a_pointer_at_the_end_of_a_large_argument_gets_its_red_zone() {
     run("./linked large-argument").assert_says("write of 12 bytes in all, 0 bytes past the end of a 4000-byte buffer");
 }

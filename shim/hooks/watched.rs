@@ -42,16 +42,16 @@ impl Dispatch<'_> {
 
     fn in_lane(&self, memo: &mut Memo, scratch: &mut Scratch, lane: &'static Lane, mut record: Record) -> Status {
         let Self { session, context, request, number, .. } = *self;
-        let (work, now) = (record.work(), session.zones_epoch());
         // With no pointer among the words, a launch that looks the same might have other buffers.
-        let is_comparable = memo.is_dense && record.words.iter().any(|&(_, word)| word != 0);
-        let last = if is_comparable { scratch.note_dense_launch(work, now) } else { None };
+        let work = (memo.is_dense && record.words.iter().any(|&(_, word)| word != 0)).then(|| record.work());
+        let last = work.and_then(|work| scratch.dense_launch(work));
         // The processor walks the stack while it waits for that lookup.
         record.stack = memo.stack.capture();
-        let is_harmless = last.is_some_and(|(_, buffers)| buffers == now.1);
+        let is_harmless = last.is_some_and(|last| last.has_same_buffers(session));
         let can_share = scratch.run.extend(&session.owed_markers, lane, (!is_harmless).then(|| record.likeness()));
-        if last != Some(now) {
-            session.expose_zones(context, lane, &record, &mut scratch.seen_pointers);
+        if !last.is_some_and(|last| last.lasts(session)) {
+            let exposure = session.expose_zones(context, lane, &record, &mut scratch.seen_pointers);
+            work.into_iter().for_each(|work| scratch.note_dense_launch(work, exposure));
         }
         let look = session.plan_look(context, &record, memo.watched_launches, is_harmless);
         (record.shares_marker, record.is_looked_after) = (lane.is_owed_marker(), look.is_some());
