@@ -128,7 +128,12 @@ impl Session {
     /// Says whether there are any zones.
     #[cold]
     fn expose_beside(&self, context: &'static Context, lane: &Lane, word: u64, launch: u64) -> bool {
-        self.zoned_beside(context, word).map(|buffer| self.expose(context, lane, buffer, launch)).count() > 0
+        let mut has_zones = false;
+        for buffer in self.zoned_beside(context, word) {
+            self.expose(context, lane, buffer, launch);
+            has_zones = true;
+        }
+        has_zones
     }
 
     /// The buffer that `word` points into and the one before, if they have red zones.

@@ -24,7 +24,8 @@ fn for_all<T: Send>(items: Vec<T>, check: impl Fn(T) -> Result<(), String> + Syn
         }
     });
     let problems = problems.into_inner().unwrap();
-    assert!(count > 0 && problems.is_empty(), "{} of {count} failed", problems.len());
+    let headlines = Vec::from_iter(problems.iter().filter_map(|problem| problem.lines().next()));
+    assert!(count > 0 && problems.is_empty(), "{} of {count} failed: {headlines:#?}", problems.len());
 }
 
 fn run(flags: &str, program: &Path, arguments: &str) -> Outcome {
