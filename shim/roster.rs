@@ -64,11 +64,10 @@ impl Roster {
     /// By demangled name.
     pub fn launches(&self) -> BTreeMap<String, Launches> {
         let names = self.names.lock();
-        let label = |(name, &position): (&&str, _)| {
-            (position, if position == MAX_COUNTED { "other kernels".into() } else { demangle(name) })
-        };
+        let counted = names.iter().filter(|(_, position)| **position < MAX_COUNTED);
+        let others = (names.len() > MAX_COUNTED).then(|| ("other kernels".into(), MAX_COUNTED));
         let mut all = BTreeMap::<_, Launches>::new();
-        for (position, label) in BTreeMap::from_iter(names.iter().map(label)) {
+        for (label, position) in counted.map(|(name, &position)| (demangle(name), position)).chain(others) {
             let [proved, checked, watched] = self.counts[position].each_ref().map(|count| count.load(Relaxed));
             *all.entry(label).or_default() += Launches { proved, checked, watched };
         }

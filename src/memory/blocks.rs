@@ -113,7 +113,12 @@ impl Blocks {
 
     #[inline(never)]
     fn around(&self, address: u64) -> Option<&Block> {
-        self.by_start.get(&self.at_or_before(address)?.0).filter(|block| address < block.limit)
+        self.reaching(self.at_or_before(address), address)
+    }
+
+    /// The block that [`Self::at_or_before`] found, if `address` lies in it.
+    fn reaching(&self, before: Option<(u64, u64)>, address: u64) -> Option<&Block> {
+        self.by_start.get(&before?.0).filter(|block| address < block.limit)
     }
 
     /// The nearest block's start, and the end of its buffer.
@@ -132,8 +137,7 @@ impl Blocks {
     }
 
     fn remove_within(&mut self, range: Range<u64>, before: Option<(u64, u64)>, is_remembered: impl Fn(&Block) -> bool) {
-        let before = before.and_then(|(start, _)| self.by_start.get(&start));
-        let first = before.filter(|block| range.start < block.limit).map_or(range.start, |block| block.start);
+        let first = self.reaching(before, range.start).map_or(range.start, |block| block.start);
         let removed = self.starts.extract_if(first..range.end, |_, _| true);
         let removed = removed.filter_map(|(start, _)| self.by_start.remove(&start));
         removed.filter(is_remembered).for_each(|old| remember(&mut self.replaced, old));
